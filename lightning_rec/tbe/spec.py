@@ -1,0 +1,120 @@
+"""The plain descriptions that every table-batched kernel works from."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from enum import IntEnum
+from typing import NamedTuple
+
+from torch import Tensor
+
+
+@dataclass(eq=False)
+class Table:
+    """The rows and columns of one table that this process holds."""
+
+    name: str
+    weight: Tensor
+    """Contiguous, ``[rows, width]``, in fp32, fp16 or bf16. It may have no rows."""
+    seed: int = 0
+    """Seeds stochastic rounding, with the step and the element's place in the whole table."""
+    first_row: int = 0
+    first_column: int = 0
+
+
+class Feature(NamedTuple):
+    """One list of bags in a lookup. Several features may read one table."""
+
+    name: str
+    table: Table
+    mean: bool = False
+
+
+class Layout:
+    """What one forward call reads: its features in the order of their ids. The tables share a dtype and a device.
+
+    A pooled output is ``[batch, sum of the features' widths]``. An unpooled one is ``[ids, width]``, so its tables
+    share a width too.
+    """
+
+    def __init__(self, features: Sequence[Feature], pooled: bool = True) -> None:
+        self.features = tuple(features)
+        self.pooled = pooled
+        self.tables = list(dict.fromkeys(feature.table for feature in features))
+        self.feature_tables = [self.tables.index(feature.table) for feature in features]
+        self.means = [feature.mean for feature in features]
+        self.widths = [feature.table.weight.shape[1] for feature in features]
+
+
+@dataclass(eq=False)
+class Lookup:
+    """The inputs of one forward call and, after backward, the gradient of its output."""
+
+    layout: Layout
+    ids: Tensor
+    """int64, ordered by feature, then by sample."""
+    offsets: Tensor
+    """int64, ``[features * batch + 1]``, from 0 to the number of ids."""
+    weights: Tensor | None = None
+    """fp32, one per id."""
+    grad: Tensor | None = None
+    """fp32 and contiguous, in the shape of the output."""
+    prepared: object = None
+    """Work that a kernel did ahead of the update, such as sorting the ids."""
+
+
+@dataclass(eq=False)
+class Gradient:
+    """One table's gradient, never materialised: ``clamp(scale * sum over lookups, -clip, clip)`` for each row.
+
+    Ids outside the table add nothing, so a caller can leave an id out by setting it to -1.
+    """
+
+    table: Table
+    lookups: list[Lookup] = field(default_factory=list)
+    scale: Tensor | None = None
+    """An fp32 scalar on the table's device, so that clipping by norm needs no host sync."""
+    clip: float = math.inf
+
+
+class Rule(IntEnum):
+    """The update rules of cuda_ext/row_update.h."""
+
+    SGD = 0
+    MOMENTUM = 1
+    ADAGRAD = 2
+    ROW_WISE_ADAGRAD = 3
+    ADAM = 4
+
+
+class Coefficients(NamedTuple):
+    """An optimizer's options for one step, reduced to what a row's update needs."""
+
+    lr: float
+    """With any decay and bias correction folded in."""
+    eps: float = 0.0
+    sign: float = 1.0
+    """-1 to maximize."""
+    l2: float = 0.0
+    """Weight decay that is added to the gradient."""
+    shrink: float = 1.0
+    """Decoupled weight decay, as a factor on the weight."""
+    beta1: float = 0.0
+    gain1: float = 0.0
+    """The first moment becomes ``beta1 * moment + gain1 * gradient``."""
+    beta2: float = 0.0
+    gain2: float = 0.0
+    """The second moment becomes ``beta2 * moment + gain2 * gradient ** 2``."""
+    lookahead: float = 0.0
+    """1 for Nesterov momentum."""
+
+
+class Step(NamedTuple):
+    """How one table is updated in one optimizer step."""
+
+    rule: Rule
+    coefficients: Coefficients
+    state: tuple[Tensor, ...] = ()
+    """Contiguous fp32: nothing for SGD, ``[rows]`` for row-wise Adagrad, two ``[rows, width]`` for Adam, else one."""
+    number: int = 1
+    """Counts the table's steps from 1."""
