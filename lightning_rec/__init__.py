@@ -4,7 +4,7 @@ from typing import Any
 
 from lightning.pytorch.strategies import Strategy, StrategyRegistry
 
-from lightning_rec._environment import stand_in_for_nvml
+from lightning_rec._environment import prepare
 
 
 def _rec_sharded(**options: Any) -> Strategy:
@@ -14,7 +14,7 @@ def _rec_sharded(**options: Any) -> Strategy:
     return RecShardedStrategy(**options)
 
 
-stand_in_for_nvml()
+prepare()
 StrategyRegistry.register(
     "rec_sharded", _rec_sharded, description="Sharded, fused and pipelined embedding tables", override=True
 )
