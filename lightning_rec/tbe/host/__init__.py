@@ -1,0 +1,211 @@
+"""The CPU backend of the ops in ``tbe/ops.py``: checks their tensors, and passes them to C++ as in abi.h."""
+
+import ctypes
+from array import array
+from collections.abc import Sequence
+from functools import cache
+from importlib.util import find_spec
+from itertools import accumulate
+
+import torch
+from torch import Tensor
+
+from lightning_rec.tbe.host import memory
+from lightning_rec.tbe.host.memory import empty
+from lightning_rec.tbe.spec import Coefficients, Rule
+
+__all__ = ["empty", "forward", "instruction_set", "squared_norms", "update"]
+
+_STORAGE = {torch.float32: 0, torch.float16: 1, torch.bfloat16: 2}
+_UNPOOLED = 2
+_BAD_OFFSETS, _OUT_OF_MEMORY, _TOO_MANY_IDS = 2, 3, 4
+_STATES = {Rule.SGD: 0, Rule.MOMENTUM: 1, Rule.ADAGRAD: 1, Rule.ROW_WISE_ADAGRAD: 1, Rule.ADAM: 2}
+
+
+@cache
+def instruction_set() -> str:
+    """The build of the kernels that runs here. It follows torch's choice, so ``ATEN_CPU_CAPABILITY`` lowers it."""
+    return {"AVX512": "avx512", "AVX2": "avx2"}.get(torch.backends.cpu.get_cpu_capability(), "portable")
+
+
+@cache
+def _library(name: str) -> ctypes.CDLL:
+    spec = find_spec(f"{__name__}._{name}")
+    if spec is None:
+        raise ImportError(f"The {name} host kernels are not built. Install lightning-rec again with pip.")
+    library = ctypes.CDLL(spec.origin)
+    for function, arguments in (("forward", 7), ("update", 12), ("squared_norms", 7)):
+        getattr(library, f"rec_{function}").argtypes = [ctypes.c_int64] * arguments
+    return library
+
+
+def _call(function: str, *arguments: "int | array[int] | array[float]") -> int:
+    words = [value.buffer_info()[0] if isinstance(value, array) else value for value in arguments]
+    result: int = getattr(_library(instruction_set()), function)(*words)
+    if result == _OUT_OF_MEMORY:
+        raise MemoryError("There is no memory left for the embedding kernel's scratch. Use a smaller batch.")
+    if result == _TOO_MANY_IDS:
+        raise ValueError("One step looks up too many ids in one table (2^32 at most). Use a smaller batch.")
+    return result
+
+
+def forward(
+    tables: Sequence[Tensor],
+    feature_tables: Sequence[int],
+    means: Sequence[bool],
+    pooled: bool,
+    ids: Tensor,
+    offsets: Tensor,
+    weights: Tensor | None,
+    status: Tensor,
+) -> Tensor:
+    described = _describe_tables(tables)
+    widths = [described[3 * table + 2] for table in feature_tables]
+    batch = _batch(offsets, len(widths))
+    features: list[int] = []
+    if pooled:
+        for table, mean, column in zip(feature_tables, means, accumulate(widths, initial=0), strict=False):
+            features += (0, table, mean, column)
+        output = memory.output((batch, sum(widths)))
+    else:
+        if len(set(widths)) > 1:
+            raise ValueError(f"The tables of an unpooled lookup must share a width, but have {widths}.")
+        for table in feature_tables:
+            features += (0, table, _UNPOOLED, 0)
+        output = memory.output((ids.numel(), widths[0]))
+    _call(
+        "rec_forward",
+        array("q", _describe_lookup(ids, offsets, weights, output, batch)),
+        described,
+        _STORAGE[tables[0].dtype],
+        array("q", features),
+        len(features) // 4,
+        _address(status, "status", torch.int64, 3),
+        torch.get_num_threads(),
+    )
+    return output
+
+
+def update(
+    tables: Sequence[Tensor],
+    states: Sequence[Tensor],
+    rule: int,
+    coefficients: Sequence[float],
+    noise: Sequence[int],
+    scales: Tensor | None,
+    sources: Sequence[int],
+    ids: Sequence[Tensor],
+    offsets: Sequence[Tensor],
+    weights: Sequence[Tensor | None],
+    grads: Sequence[Tensor],
+    status: Tensor,
+) -> None:
+    if not tables or status.tolist()[0]:
+        return
+    per_table = _STATES[Rule(rule)]
+    expected = [len(tables) * count for count in (per_table, len(Coefficients._fields) + 1, 3)]
+    if (given := [len(states), len(coefficients), len(noise)]) != expected:
+        raise ValueError(f"Expected {expected} states, coefficients and noise values, but got {given}.")
+    sizes = [table.shape[0] if rule == Rule.ROW_WISE_ADAGRAD else table.numel() for table in tables]
+    addresses = [
+        _address(state, "optimizer state", torch.float32, sizes[index // per_table])
+        for index, state in enumerate(states)
+    ]
+    _reduce(
+        "rec_update",
+        tables,
+        sources,
+        list(zip(ids, offsets, weights, grads, strict=True)),
+        _STORAGE.get(tables[0].dtype, 0),
+        rule,
+        array("q", addresses),
+        array("f", coefficients),
+        array("q", noise),
+        0 if scales is None else _address(scales, "scales", torch.float32, len(tables)),
+    )
+
+
+def squared_norms(
+    tables: Sequence[Tensor],
+    sources: Sequence[int],
+    ids: Sequence[Tensor],
+    offsets: Sequence[Tensor],
+    weights: Sequence[Tensor | None],
+    grads: Sequence[Tensor],
+) -> Tensor:
+    norms = torch.zeros(len(tables), dtype=torch.float64, device="cpu")
+    lookups = list(zip(ids, offsets, weights, grads, strict=True))
+    _reduce("rec_squared_norms", tables, sources, lookups, norms.data_ptr())
+    return norms
+
+
+def _reduce(
+    function: str,
+    tables: Sequence[Tensor],
+    sources: Sequence[int],
+    lookups: Sequence[tuple[Tensor, Tensor, Tensor | None, Tensor]],
+    *arguments: "int | array[int] | array[float]",
+) -> None:
+    described = _describe_tables(tables)
+    owners, positions, poolings, columns = (sources[field::4] for field in range(4))
+    words: list[int] = []
+    first = 0
+    for index, (ids, offsets, weights, grad) in enumerate(lookups):
+        end = first + owners.count(index)
+        batch = _batch(offsets, end - first)
+        rows = ids.numel() if poolings[first] == _UNPOOLED else batch
+        used = (columns[f] + described[3 * positions[f] + 2] for f in range(first, end) if positions[f] >= 0)
+        width = max(used, default=0)
+        if grad.dim() != 2 or grad.shape[0] != rows or grad.shape[1] < width:
+            raise ValueError(
+                f"Expected a gradient of {rows} rows and {width} columns, but got {list(grad.shape)}."
+            )
+        words += _describe_lookup(ids, offsets, weights, grad, batch)
+        first = end
+    common = described, len(tables), array("q", words), array("q", sources), first, torch.get_num_threads()
+    if _call(function, *common, *arguments) == _BAD_OFFSETS:
+        raise ValueError("The offsets of a lookup do not fit its ids. Do not change a batch before the step.")
+
+
+def _address(tensor: Tensor, name: str, dtype: torch.dtype, size: int | None = None) -> int:
+    if tensor.dtype is not dtype or not tensor.is_contiguous() or size not in (None, tensor.numel()):
+        count = "" if size is None else f" of {size} elements"
+        raise ValueError(
+            f"Expected the {name} as a contiguous {dtype} tensor{count}, but got {tensor.dtype} "
+            f"with shape {list(tensor.shape)} and strides {list(tensor.stride())}."
+        )
+    return tensor.data_ptr()
+
+
+def _describe_tables(tables: Sequence[Tensor]) -> "array[int]":
+    words: list[int] = []
+    dtype = tables[0].dtype if tables else torch.float32
+    if dtype not in _STORAGE:
+        raise ValueError(f"A table is {dtype}. Store tables as float32, float16 or bfloat16.")
+    for table in tables:
+        rows, width = table.shape
+        words += (_address(table, "table", dtype), rows, width)
+    return array("q", words)
+
+
+def _describe_lookup(
+    ids: Tensor, offsets: Tensor, weights: Tensor | None, values: Tensor, batch: int
+) -> tuple[int, ...]:
+    return (
+        _address(ids, "ids", torch.int64),
+        _address(offsets, "offsets", torch.int64),
+        0 if weights is None else _address(weights, "per-id weights", torch.float32, ids.numel()),
+        _address(values, "gradient", torch.float32),
+        ids.numel(),
+        batch,
+        values.shape[1],
+    )
+
+
+def _batch(offsets: Tensor, features: int) -> int:
+    batch, extra = divmod(offsets.numel() - 1, features)
+    if extra or batch < 0:
+        raise ValueError(
+            f"Expected {features} * batch + 1 offsets for {features} features, but got {offsets.numel()}."
+        )
+    return batch
