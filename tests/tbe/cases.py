@@ -65,7 +65,7 @@ class Draw(random.Random):
 
 
 def lookup_of(layout, ids, lengths, weighted=False):
-    """A lookup with a random gradient. Each id's share is a small binary fraction, so long fp32 sums stay exact."""
+    """A lookup with a random gradient. Each id's share is a binary fraction, so long sums stay exact."""
     offsets = torch.cat([lengths.new_zeros(1), lengths.cumsum(0)])
     weights = torch.randint(-8, 9, ids.shape) / 4 if weighted else None
     if not layout.pooled:
@@ -87,7 +87,7 @@ def state_for(table, rule):
 
 
 def assert_near(actual, expected):
-    """fp32 sums are held to a share of the largest value. Narrow types may be one of their steps further off."""
+    """fp32 is held to a share of the largest value. Narrow types may be one of their steps further off."""
     assert actual.shape == expected.shape
     largest = max(1.0, float(expected.abs().max())) if expected.numel() else 1.0
     rtol = 0 if actual.dtype == torch.float32 else torch.finfo(actual.dtype).eps

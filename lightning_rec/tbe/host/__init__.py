@@ -24,7 +24,7 @@ _STATES = {Rule.SGD: 0, Rule.MOMENTUM: 1, Rule.ADAGRAD: 1, Rule.ROW_WISE_ADAGRAD
 
 @cache
 def instruction_set() -> str:
-    """The build of the kernels that runs here. It follows torch's choice, so ``ATEN_CPU_CAPABILITY`` lowers it."""
+    """The build of the kernels that runs here. It follows torch, so ``ATEN_CPU_CAPABILITY`` lowers it."""
     return {"AVX512": "avx512", "AVX2": "avx2"}.get(torch.backends.cpu.get_cpu_capability(), "portable")
 
 
