@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from lightning_rec.tbe import ops
+from lightning_rec.tbe.early_sort import EarlySort
 from lightning_rec.tbe.faults import FaultMonitor
 from lightning_rec.tbe.spec import Gradient, Lookup, Rule, Step
 
@@ -20,6 +21,7 @@ class NativeKernel:
 
     def __init__(self, device: torch.device) -> None:
         self.faults = FaultMonitor(device)
+        self._early_sort = EarlySort(device) if device.type == "cuda" else None
 
     def forward(self, lookup: Lookup, training: bool = False) -> Tensor:
         """Look up every feature in one call. ``training`` says that an update is likely to follow."""
@@ -35,6 +37,8 @@ class NativeKernel:
             self.faults.status,
         )
         self.faults.watch(layout)
+        if training and self._early_sort is not None:
+            self._early_sort.start(lookup)
         return output
 
     def update(self, updates: Sequence[tuple[Gradient, Step]]) -> None:
@@ -53,12 +57,17 @@ class NativeKernel:
                 _scales(gradients),
                 *_lookup_arguments(gradients),
                 self.faults.status,
+                *self._sorted(gradients),
             )
 
     def squared_norms(self, gradients: Sequence[Gradient]) -> Tensor:
         """The squared 2-norm of each gradient before its scale and clip, in float64. The tables share a dtype."""
-        norms: Tensor = ops.squared_norms([g.table.weight for g in gradients], *_lookup_arguments(gradients))
+        tables = [gradient.table.weight for gradient in gradients]
+        norms: Tensor = ops.squared_norms(tables, *_lookup_arguments(gradients), *self._sorted(gradients))
         return norms
+
+    def _sorted(self, gradients: Sequence[Gradient]) -> tuple[object, ...]:
+        return () if self._early_sort is None else self._early_sort.arguments(gradients)
 
 
 def _noise(gradient: Gradient, step: Step) -> tuple[int, int, int]:

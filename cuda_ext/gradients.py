@@ -1,0 +1,198 @@
+"""Launches update.cu, to step the tables or to measure their gradients."""
+
+import struct
+from collections import defaultdict
+from itertools import accumulate
+from math import gcd
+
+import torch
+from torch import Tensor
+
+from lightning_rec.cuda_ext import driver
+from lightning_rec.cuda_ext.geometry import (
+    ROW_WISE_ADAGRAD,
+    STATES,
+    RowShape,
+    Task,
+    ceil_div,
+    keys_program,
+    row_shape,
+    update_program,
+)
+from lightning_rec.cuda_ext.inputs import address
+from lightning_rec.cuda_ext.sorting import sort, spans
+
+_COEFFICIENTS = 11
+_TABLE = struct.Struct(f"8qi{_COEFFICIENTS}f")
+_SOURCE = struct.Struct("qII")
+_KEY_RANGE = struct.Struct("2q")
+_PARTS_OF_A_NORM = 32
+
+
+def update(
+    tables: list[Tensor],
+    states: list[Tensor],
+    rule: int,
+    coefficients: list[float],
+    noise: list[int],
+    scales: Tensor | None,
+    sources: list[int],
+    ids: list[Tensor],
+    offsets: list[Tensor],
+    weights: list[Tensor | None],
+    grads: list[Tensor],
+    status: Tensor,
+    keys: Tensor | None = None,
+    order: Tensor | None = None,
+    origins: Tensor | None = None,
+    first_keys: list[int] | None = None,
+) -> None:
+    """The op ``tbe_update``."""
+    if not ids:
+        return
+    sums = _RowSums(tables, sources, ids, offsets, weights, grads, keys, order, origins, first_keys)
+    device, dtype, per_table = sums.device, tables[0].dtype, STATES[rule]
+    first_scale = address(scales, "scales", torch.float32, device, len(tables))
+    gate = address(status, "status", torch.int64, device, 3)
+    for width, members in sums.by_width.items():
+        descriptors, alignment = [], 16
+        for index in members:
+            rows, weight = sums.rows[index], address(tables[index], "tables", dtype, device)
+            state = [0, 0]
+            for slot in range(per_table):
+                size = rows if rule == ROW_WISE_ADAGRAD else rows * width
+                state[slot] = address(states[index * per_table + slot], "state", torch.float32, device, size)
+                if rule != ROW_WISE_ADAGRAD and state[slot] % 16:
+                    alignment = dtype.itemsize
+            alignment = gcd(alignment, weight)
+            descriptors.append(
+                _TABLE.pack(
+                    sums.first_keys[index],
+                    rows,
+                    weight,
+                    *state,
+                    first_scale and first_scale + 4 * index,
+                    *noise[3 * index : 3 * index + 3],
+                    *coefficients[_COEFFICIENTS * index : _COEFFICIENTS * (index + 1)],
+                )
+            )
+        shape = row_shape(dtype, width, alignment, sums.alignment[width])
+        if rule == ROW_WISE_ADAGRAD and shape.slices > 1:
+            squares = torch.empty(sums.count, shape.slices + 1, dtype=torch.float64, device=device)
+            sums.run(shape, descriptors, rule, (Task.MEASURE_FOR_STEP, Task.STEP), gate, squares)
+        else:
+            sums.run(shape, descriptors, rule, (Task.STEP,), gate)
+
+
+def squared_norms(
+    tables: list[Tensor],
+    sources: list[int],
+    ids: list[Tensor],
+    offsets: list[Tensor],
+    weights: list[Tensor | None],
+    grads: list[Tensor],
+    keys: Tensor | None = None,
+    order: Tensor | None = None,
+    origins: Tensor | None = None,
+    first_keys: list[int] | None = None,
+) -> Tensor:
+    """The op ``tbe_squared_norms``."""
+    device = tables[0].device
+    if not ids:
+        return torch.zeros(len(tables), dtype=torch.float64, device=device)
+    sums = _RowSums(tables, sources, ids, offsets, weights, grads, keys, order, origins, first_keys)
+    ranges = [_KEY_RANGE.pack(*key_range) for key_range in zip(sums.first_keys, sums.rows, strict=True)]
+    shapes = [row_shape(torch.float32, width, 16, sums.alignment[width]) for width in sums.by_width]
+    slices = max((shape.slices for shape in shapes), default=1)
+    squares = torch.zeros(sums.count, slices, dtype=torch.float64, device=device)
+    for shape in shapes:
+        descriptors = [ranges[index].ljust(_TABLE.size, b"\0") for index in sums.by_width[shape.width]]
+        sums.run(shape, descriptors, 0, (Task.MEASURE_NORM,), 0, squares)
+    totals = torch.empty(len(tables), _PARTS_OF_A_NORM, dtype=torch.float64, device=device)
+    buffers = (driver.constant(device, b"".join(ranges)), sums.keys, squares, totals)
+    driver.launch(
+        device,
+        keys_program(sums.keys.dtype),
+        "total_squares",
+        (len(tables), _PARTS_OF_A_NORM),
+        *(buffer.data_ptr() for buffer in buffers),
+        *(sums.count, slices),
+    )
+    return totals.sum(1)
+
+
+class _RowSums:
+    """The sorted ids of some lookups and the places of their gradients."""
+
+    def __init__(
+        self,
+        tables: list[Tensor],
+        sources: list[int],
+        ids: list[Tensor],
+        offsets: list[Tensor],
+        weights: list[Tensor | None],
+        grads: list[Tensor],
+        keys: Tensor | None,
+        order: Tensor | None,
+        origins: Tensor | None,
+        first_keys: list[int] | None,
+    ) -> None:
+        self.device = tables[0].device
+        self.rows, widths = zip(*(table.shape for table in tables), strict=True)
+        if keys is None or order is None or origins is None or first_keys is None:
+            keys, order, origins = sort(list(self.rows), sources, ids, offsets, weights)
+            first_keys = list(accumulate(self.rows[:-1], initial=0))
+        self.keys, self.order, self.origins, self.first_keys = keys, order, origins, first_keys
+        self.count = keys.numel()
+
+        self.sources: list[bytes] = []
+        self.alignment: dict[int, int] = {}
+        for span in spans(sources, ids, offsets):
+            grad = grads[span.lookup]
+            height, stride = span.batch if span.pooled else ids[span.lookup].numel(), grad.shape[1]
+            start = address(grad, "gradient", torch.float32, self.device, height * stride)
+            for index, (_, table, _, column) in enumerate(span.features):
+                if table < 0:
+                    continue
+                width, first = widths[table], start + 4 * column
+                if column + width > stride:
+                    raise ValueError(
+                        f"Expected {column + width} or more columns of gradient, but got {stride}."
+                    )
+                self.alignment[width] = gcd(self.alignment.get(width, 16), first, 4 * stride)
+                first_unit = span.first_unit + (index * span.batch if span.pooled else 0)
+                self.sources.append(_SOURCE.pack(first, first_unit, stride))
+
+        self.by_width: dict[int, list[int]] = defaultdict(list)
+        for index in sorted(range(len(tables)), key=first_keys.__getitem__):
+            if self.rows[index] and widths[index] in self.alignment:
+                self.by_width[widths[index]].append(index)
+
+    def run(
+        self,
+        shape: RowShape,
+        tables: list[bytes],
+        rule: int,
+        tasks: tuple[Task, ...],
+        status: int,
+        squares: Tensor | None = None,
+    ) -> None:
+        """Sum the gradient of each row of some tables of one width, and do each task with it in turn."""
+        descriptors = driver.upload(self.device, b"".join(tables + self.sources))
+        for task in tasks:
+            program, chunk = update_program(shape, self.keys.dtype, rule, task)
+            chunks = ceil_div(self.count, chunk)
+            partials = torch.empty(2 * chunks, shape.width, dtype=torch.float32, device=self.device)
+            fields = (
+                descriptors.data_ptr(),
+                descriptors.data_ptr() + len(tables) * _TABLE.size,
+                *(self.keys.data_ptr(), self.order.data_ptr(), self.origins.data_ptr()),
+                status,
+                partials.data_ptr(),
+                0 if squares is None else squares.data_ptr(),
+                *(len(tables), len(self.sources), self.count, 0 if squares is None else squares.shape[1]),
+            )
+            for kernel in ("sum_chunks", "join_chunks"):
+                driver.launch(
+                    self.device, program, kernel, (ceil_div(chunks, shape.groups), shape.slices), *fields
+                )

@@ -1,0 +1,93 @@
+"""Sorts a lookup's ids on a CUDA stream of its own, while the dense layers run."""
+
+from collections.abc import Sequence
+from itertools import accumulate
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from lightning_rec.tbe import ops
+from lightning_rec.tbe.spec import Gradient, Lookup, Table
+
+_UNPOOLED = 2
+
+
+class _Sorted(NamedTuple):
+    inputs: list[Tensor]
+    stamp: list[tuple[int, int]]
+    first_keys: dict[Table, int]
+    tensors: Sequence[Tensor]
+
+
+class EarlySort:
+    """Keeps the sort in ``Lookup.prepared``, for an update that covers this lookup alone."""
+
+    def __init__(self, device: torch.device) -> None:
+        self._device = device
+        self._stream: torch.cuda.Stream | None = None
+        # Steps that accumulate several lookups sort them together, which wastes the early sorts. A step is
+        # usually like the one before it.
+        self._useful = self._used = True
+        self._stepped = False
+
+    def start(self, lookup: Lookup) -> None:
+        """Queue the sort behind the work that is on the current stream."""
+        if self._stepped:
+            self._useful, self._stepped = self._used, False
+        inputs = _inputs(lookup)
+        if not self._useful or any(tensor.is_inference() for tensor in inputs):
+            return
+        layout = lookup.layout
+        rows = [table.weight.shape[0] for table in layout.tables]
+        sources: list[int] = []
+        for table, mean in zip(layout.feature_tables, layout.means, strict=True):
+            sources += (0, table, int(mean) if layout.pooled else _UNPOOLED, 0)
+        tensors = self._sort_aside(inputs, rows, sources, [lookup.ids], [lookup.offsets], [lookup.weights])
+        first_keys = dict(zip(layout.tables, accumulate(rows, initial=0), strict=False))
+        lookup.prepared = _Sorted(inputs, _stamp(inputs), first_keys, tensors)
+
+    def arguments(self, gradients: Sequence[Gradient]) -> tuple[object, ...]:
+        """The trailing arguments of a gradient op, or none if it must sort for itself."""
+        lookups = {lookup for gradient in gradients for lookup in gradient.lookups}
+        alone = len(lookups) == 1
+        self._used, self._stepped = alone or (self._stepped and self._used), True
+        if not alone:
+            return ()
+        (lookup,) = lookups
+        ahead, inputs = lookup.prepared, _inputs(lookup)
+        if (
+            not isinstance(ahead, _Sorted)
+            or any(tensor.is_inference() for tensor in inputs)
+            or ahead.stamp != _stamp(inputs)
+            or not all(gradient.lookups and gradient.table in ahead.first_keys for gradient in gradients)
+        ):
+            return ()
+        self._join(ahead.tensors)
+        return *ahead.tensors, [ahead.first_keys[gradient.table] for gradient in gradients]
+
+    def _sort_aside(self, inputs: list[Tensor], *arguments: object) -> Sequence[Tensor]:
+        if self._stream is None:
+            self._stream = torch.cuda.Stream(self._device)
+        self._stream.wait_stream(torch.cuda.current_stream(self._device))
+        for tensor in inputs:
+            tensor.record_stream(self._stream)
+        with self._stream:
+            tensors: Sequence[Tensor] = ops.sort(*arguments)
+        return tensors
+
+    def _join(self, tensors: Sequence[Tensor]) -> None:
+        assert self._stream is not None
+        current = torch.cuda.current_stream(self._device)
+        current.wait_stream(self._stream)
+        for tensor in tensors:
+            tensor.record_stream(current)
+
+
+def _inputs(lookup: Lookup) -> list[Tensor]:
+    return [tensor for tensor in (lookup.ids, lookup.offsets, lookup.weights) if tensor is not None]
+
+
+def _stamp(inputs: list[Tensor]) -> list[tuple[int, int]]:
+    """Changes when a tensor is replaced or written to. ``_Sorted.inputs`` keeps these identities from being reused."""
+    return [(id(tensor), tensor._version) for tensor in inputs]

@@ -1,0 +1,27 @@
+import pytest
+import torch
+
+from tests.cuda_ext.backends import Emulator, OnGpu
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("gpu") and not torch.cuda.is_available():
+        pytest.skip("needs a CUDA device")
+
+
+@pytest.fixture(scope="session")
+def emulator(tmp_path_factory):
+    return Emulator(tmp_path_factory.mktemp("emulated"))
+
+
+@pytest.fixture(params=["emulated", pytest.param("gpu", marks=pytest.mark.gpu)])
+def kernel(request, monkeypatch, emulator):
+    """The CUDA kernels, on CPU tensors. Fresh memory is poisoned, so that an element that nobody wrote shows."""
+    empty = torch.empty
+
+    def poisoned(*size, **options):
+        tensor = empty(*size, **options)
+        return tensor.fill_(torch.nan) if tensor.is_floating_point() else tensor
+
+    monkeypatch.setattr(torch, "empty", poisoned)
+    return OnGpu() if request.param == "gpu" else emulator.kernel(monkeypatch)

@@ -1,0 +1,246 @@
+"""The kernels against a float64 reference. Each test runs under host emulation, and on a GPU where there is one."""
+
+import shutil
+
+import pytest
+import torch
+
+from lightning_rec.cuda_ext import compiler
+from lightning_rec.tbe import ops
+from lightning_rec.tbe.spec import Coefficients, Feature, Gradient, Layout, Rule, Step, Table
+from tests.cuda_ext.backends import Emulator, OnGpu
+from tests.tbe import reference
+from tests.tbe.cases import DTYPES, WIDTHS, Draw, check_forward, check_update, lookup_of, state_for
+
+SGD = Step(Rule.SGD, Coefficients(lr=0.1))
+
+
+def check_norms(kernel, gradients):
+    expected = torch.stack([reference.dense_gradient(gradient)[0].square().sum() for gradient in gradients])
+    torch.testing.assert_close(kernel.squared_norms(gradients), expected, rtol=1e-5, atol=1e-9)
+
+
+def check_step(kernel, lookups, rule=Rule.SGD, stepped=None):
+    tables = list(dict.fromkeys(table for lookup in lookups for table in lookup.layout.tables))
+    optimizers = dict.fromkeys(tables, Draw(0).optimizer(rule))
+    gradients = [Gradient(table, lookups) for table in stepped or tables]
+    check_update(kernel, gradients, optimizers, {table: state_for(table, rule) for table in tables})
+
+
+def random_step(kernel, seed, rule, dtype, widths):
+    draw = Draw(seed)
+    pooled = draw.random() < 0.7
+    tables = draw.tables(dtype, widths, same_width=not pooled)
+    weighted = draw.random() < 0.5
+    lookups = [draw.lookup(draw.layout(tables, pooled), weighted) for _ in range(draw.choice((1, 1, 3)))]
+    for lookup in lookups:
+        check_forward(kernel, lookup)
+        draw.leave_out_some_ids(lookup)
+    stepped = draw.sample(tables, draw.randint(1, len(tables)))
+    gradients = [
+        draw.gradient(table, draw.sample(lookups, draw.randint(1, len(lookups)))) for table in stepped
+    ]
+    check_norms(kernel, gradients)
+    optimizers = {table: draw.optimizer(rule) for table in tables}
+    check_update(kernel, gradients, optimizers, {table: state_for(table, rule) for table in tables}, number=3)
+
+
+def one_table(rows, width, ids, length=1, dtype=torch.float32):
+    torch.manual_seed(0)
+    layout = Layout([Feature("f", Table("t", torch.randn(rows, width).to(dtype)))])
+    return lookup_of(layout, ids, torch.full((len(ids) // length,), length))
+
+
+@pytest.mark.parametrize("dtype", DTYPES, ids=str)
+@pytest.mark.parametrize("rule", Rule, ids=lambda rule: rule.name)
+def test_random_steps_equal_the_reference(kernel, rule, dtype):
+    # Every width costs compilations, so each case takes two, and the cases together take them all.
+    case = rule * len(DTYPES) + DTYPES.index(dtype)
+    widths = WIDTHS[case], WIDTHS[-1 - case]
+    for seed in range(12 if isinstance(kernel, OnGpu) else 4):
+        random_step(kernel, 100 * case + seed, rule, dtype, widths)
+
+
+@pytest.mark.parametrize(
+    ("width", "rule"),
+    [
+        (1, Rule.ADAGRAD),
+        (16, Rule.SGD),
+        (64, Rule.ROW_WISE_ADAGRAD),
+        (257, Rule.ADAM),
+        (1280, Rule.ROW_WISE_ADAGRAD),
+    ],
+)
+def test_runs_of_every_length_cross_chunks_and_blocks(kernel, width, rule):
+    torch.manual_seed(0)
+    runs = torch.tensor([1, 31, 32, 33, 2, 64, 1100, 1, 0, 65, 255, 256, 257, 3, 520, 1300])
+    ids = torch.arange(len(runs)).repeat_interleave(runs)
+    lookup = one_table(len(runs), width, ids[torch.randperm(len(ids))], length=20)
+    check_forward(kernel, lookup)
+    check_norms(kernel, [Gradient(lookup.layout.tables[0], [lookup])])
+    check_step(kernel, [lookup], rule)
+
+
+def test_two_runs_give_the_same_bits(kernel):
+    ids = (torch.rand(400_000 if isinstance(kernel, OnGpu) else 2000) ** 8 * 500).long()
+    results = []
+    for training in (True, False):
+        lookup = one_table(500, 64, ids, length=20)
+        kernel.forward(lookup, training)
+        kernel.update([(Gradient(lookup.layout.tables[0], [lookup]), SGD)])
+        results.append(lookup.layout.tables[0].weight)
+    assert torch.equal(*results)
+    assert not torch.equal(results[0], one_table(500, 64, ids).layout.tables[0].weight)
+
+
+@pytest.mark.parametrize("skip", [1, 2])
+def test_tables_state_and_gradients_need_no_alignment(kernel, skip):
+    def shifted(tensor):
+        return torch.cat([tensor.new_zeros(skip), tensor.flatten()])[skip:].view(tensor.shape)
+
+    draw = Draw(0)
+    for shift_table in (True, False):
+        table = Table("t", shifted(torch.randn(9, 16)) if shift_table else torch.randn(9, 16))
+        lookup = draw.lookup(Layout([Feature("f", table)] * 3), weighted=False, batch=9)
+        lookup.grad = shifted(lookup.grad)
+        check_forward(kernel, lookup)
+        states = {table: tuple(map(shifted, state_for(table, Rule.ADAGRAD)))}
+        check_update(kernel, [Gradient(table, [lookup])], {table: draw.optimizer(Rule.ADAGRAD)}, states)
+
+
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16], ids=str)
+def test_stochastic_rounding_draws_the_bits_of_the_host_kernel(kernel, dtype):
+    lookup = one_table(50, 64, torch.arange(50), dtype=dtype)
+    table = lookup.layout.tables[0]
+    table.seed, table.first_row, table.first_column = 7, 2**33, 5
+    on_host = table.weight.clone()
+    # A rate that is a power of two leaves no rounding to differ by.
+    step = Step(Rule.SGD, Coefficients(lr=2**-6), number=4)
+    seed = (7 + 4 * 0x2545F4914F6CDD1D) % 2**63
+    torch.ops.lightning_rec.tbe_update(
+        *([on_host], [], Rule.SGD, [*step.coefficients, torch.inf], [seed, 2**33, 5], None),
+        *(
+            [0, 0, 0, 0],
+            [lookup.ids],
+            [lookup.offsets],
+            [None],
+            [lookup.grad],
+            torch.zeros(3, dtype=torch.int64),
+        ),
+    )
+    kernel.update([(Gradient(table, [lookup]), step)])
+    assert torch.equal(table.weight, on_host)
+
+
+def test_an_early_sort_serves_any_subset_of_its_tables_and_every_later_update(kernel, monkeypatch):
+    draw = Draw(1)
+    tables = [Table(f"t{i}", torch.randn(rows, 16)) for i, rows in enumerate((5, 0, 30, 7))]
+    lookup = draw.lookup(draw.layout(tables, pooled=True), weighted=True, batch=33)
+    kernel.forward(lookup, training=True)
+    monkeypatch.setattr("lightning_rec.cuda_ext.gradients.sort", None)
+    check_norms(kernel, [Gradient(table, [lookup]) for table in tables[::-1]])
+    for stepped in (tables, tables[::-1], tables[2:3], [tables[3], tables[0]]):
+        check_step(kernel, [lookup], stepped=stepped)
+
+
+def test_an_early_sort_is_dropped_when_the_ids_change(kernel):
+    lookup = one_table(30, 16, torch.arange(30))
+    kernel.forward(lookup, training=True)
+    lookup.ids[::2] = -1
+    check_step(kernel, [lookup])
+
+
+def test_steps_that_accumulate_stop_sorting_early_until_one_does_not(kernel, monkeypatch):
+    sorts, sort = [], ops.sort
+    monkeypatch.setattr(ops, "sort", lambda *arguments: sorts.append(1) or sort(*arguments))
+    layout, counts = Layout([Feature("f", Table("t", torch.randn(9, 16)))]), []
+    for accumulated in (2, 2, 1, 1):
+        lookups = [lookup_of(layout, torch.arange(9), torch.ones(9).long()) for _ in range(accumulated)]
+        for lookup in lookups:
+            kernel.forward(lookup, training=True)
+        check_step(kernel, lookups)
+        counts.append(len(sorts))
+    assert counts == [2, 2, 2, 3]
+
+
+def test_keys_widen_when_the_tables_have_more_rows_than_32_bits_count(kernel):
+    if isinstance(kernel, OnGpu):
+        pytest.skip("test_gpu.py does this with a real table")
+    lookup = one_table(9, 16, torch.arange(18) % 9)
+    table = lookup.layout.tables[0]
+    expected = table.weight - 0.1 * reference.dense_gradient(Gradient(table, [lookup]))[0].float()
+    inputs = [lookup.ids], [lookup.offsets], [None]
+    ahead = ops.sort([2**32, 9], [0, 1, 0, 0], *inputs)
+    assert int(ahead[0][-1]) == 2**32 + 8
+    options = [*SGD.coefficients, torch.inf], [0, 0, 0], None, [0, 0, 0, 0]
+    ops.update([table.weight], [], 0, *options, *inputs, [lookup.grad], kernel.faults.status, *ahead, [2**32])
+    torch.testing.assert_close(table.weight, expected)
+
+
+def two_features(pooled, ids, offsets):
+    tables = Table("users", torch.randn(50, 16)), Table("movies", torch.randn(40, 16))
+    layout = Layout([Feature("user", tables[0]), Feature("movie", tables[1])], pooled)
+    lookup = lookup_of(layout, torch.tensor(ids), torch.tensor(offsets).diff())
+    lookup.offsets = torch.tensor(offsets)
+    return lookup
+
+
+@pytest.mark.parametrize("pooled", [True, False])
+@pytest.mark.parametrize("bad", [40, -5, 2**32 + 1, -(2**63)])
+def test_an_id_outside_its_table_is_named(kernel, pooled, bad):
+    with pytest.raises(IndexError, match=f"Feature 'movie' has id {bad}, but table 'movies' has 40 rows"):
+        kernel.forward(two_features(pooled, [49, 0, 39, bad], [0, 1, 2, 2, 4]), training=True)
+    check_forward(kernel, two_features(pooled, [49, 0, 39, 1], [0, 1, 2, 2, 4]))
+
+
+@pytest.mark.parametrize("pooled", [True, False])
+@pytest.mark.parametrize(
+    "offsets",
+    [[0, 1, 2, 3, 3], [0, 1, 2, 3, 2**40], [1, 1, 2, 3, 4], [0, 3, 1, 3, 4], [0, -(2**40), 2, 3, 4], [0]],
+)
+def test_offsets_that_do_not_fit_the_ids_are_named_before_the_ids_that_they_misplace(kernel, pooled, offsets):
+    lookup = two_features(pooled, [45, 45, 45, 1], offsets)
+    with pytest.raises(ValueError, match="do not fit the ids"):
+        kernel.forward(lookup, training=True)
+    # A norm has no status to stop it, so it must be safe on its own.
+    assert kernel.squared_norms([Gradient(table, [lookup]) for table in lookup.layout.tables]).shape == (2,)
+
+
+def test_an_update_does_nothing_while_a_fault_stands(kernel):
+    lookup = one_table(3, 16, torch.arange(300) % 3)
+    table = lookup.layout.tables[0]
+    before = table.weight.clone()
+    kernel.faults.status[0] = 1
+    kernel.update([(Gradient(table, [lookup]), SGD)])
+    assert torch.equal(table.weight, before)
+
+
+def test_tensors_that_a_kernel_would_misread_are_refused(kernel):
+    lookup = one_table(9, 16, torch.arange(9))
+    gradient = Gradient(lookup.layout.tables[0], [lookup])
+    with pytest.raises(ValueError, match="Expected 144 elements in the state, but got 9"):
+        kernel.update([(gradient, Step(Rule.ADAGRAD, SGD.coefficients, (torch.zeros(9),)))])
+    lookup.grad = torch.zeros(8, 16)
+    with pytest.raises(ValueError, match="Expected 144 elements in the gradient, but got 128"):
+        kernel.update([(gradient, SGD)])
+    lookup.ids = lookup.ids.int()
+    with pytest.raises(ValueError, match=r"Expected contiguous torch\.int64 ids"):
+        kernel.forward(lookup)
+
+
+@pytest.mark.parametrize(
+    ("file", "right", "wrong"),
+    [
+        ("forward.cu", "__ldg(a.ids + begin[b] + i)", "__ldg(a.ids + begin[b] + i / 2)"),
+        ("update.cu", "chunk + 1, chunk + 1 + heads, 1)", "chunk + 1, chunk + heads, 1)"),
+    ],
+)
+def test_a_planted_indexing_fault_is_caught(tmp_path, monkeypatch, file, right, wrong):
+    sources = shutil.copytree(compiler.SOURCES, tmp_path / "sources")
+    text = (sources / file).read_text()
+    assert right in text
+    (sources / file).write_text(text.replace(right, wrong))
+    with pytest.raises(AssertionError, match="not close"):
+        test_runs_of_every_length_cross_chunks_and_blocks(
+            Emulator(tmp_path, sources).kernel(monkeypatch), 16, Rule.SGD
+        )
