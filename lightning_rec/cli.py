@@ -1,0 +1,43 @@
+"""The ``lightning-rec`` command. It imports a subcommand only to run it, so ``doctor`` works when they cannot."""
+
+import sys
+from argparse import ArgumentParser
+from importlib import import_module
+from importlib.metadata import version
+
+from lightning_rec._environment import mismatch
+
+# Each module has a main(), which parses sys.argv. Lightning starts the other ranks with that same sys.argv.
+SUBCOMMANDS = {
+    "fit": ("lightning_rec.training", "Train the reference ranker on a file, or on a synthetic click log."),
+    "validate": ("lightning_rec.training", "Measure a checkpoint on the validation rows."),
+    "test": ("lightning_rec.training", "Measure a checkpoint on every row of a file."),
+    "predict": ("lightning_rec.training", "Score every row of a file with a checkpoint."),
+    "doctor": ("lightning_rec.doctor", "Show versions, devices and kernels, and how to mend a mismatch."),
+}
+
+
+def _subcommand() -> str:
+    parser = ArgumentParser("lightning-rec", epilog="Each subcommand has its own --help.")
+    parser.add_argument("--version", action="version", version=version("lightning-rec"))
+    subparsers = parser.add_subparsers(dest="subcommand", required=True, metavar="SUBCOMMAND")
+    for name, (_, summary) in SUBCOMMANDS.items():
+        subparsers.add_parser(name, help=summary)
+    return str(parser.parse_args(sys.argv[1:2]).subcommand)
+
+
+def main() -> None:
+    subcommand = _subcommand()
+    module, _ = SUBCOMMANDS[subcommand]
+    if subcommand == "doctor":
+        import_module(module).main()
+        return
+    if problem := mismatch():
+        sys.exit(f"lightning-rec: {problem}")
+
+    from lightning_rec.data import DataError
+
+    try:
+        import_module(module).main()
+    except DataError as error:
+        sys.exit(f"lightning-rec: {error}")
