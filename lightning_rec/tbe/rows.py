@@ -14,6 +14,15 @@ def lookup_of_rows(table: Table, rows: Tensor, values: Tensor) -> Lookup:
     return Lookup(Layout([Feature(table.name, table)], pooled=False), rows, offsets, grad=values)
 
 
+def per_id(lookup: Lookup, per_feature: list[int]) -> Tensor:
+    """Repeat each feature's number for every one of its ids."""
+    batch = (len(lookup.offsets) - 1) // len(per_feature)
+    if not batch:
+        return lookup.ids
+    numbers = torch.tensor(per_feature).to(lookup.ids.device, non_blocking=True)
+    return numbers.repeat_interleave(lookup.offsets[::batch].diff(), output_size=len(lookup.ids))
+
+
 def sum_per_row(gradient: Gradient) -> tuple[Tensor, Tensor]:
     """The distinct rows of a gradient and their values, scaled and clipped."""
     weight = gradient.table.weight
@@ -23,7 +32,7 @@ def sum_per_row(gradient: Gradient) -> tuple[Tensor, Tensor]:
         columns = accumulate(lookup.layout.widths, initial=0)
         for index, (feature, column) in enumerate(zip(lookup.layout.features, columns, strict=False)):
             if feature.table is gradient.table:
-                feature_ids, feature_values = _per_id(lookup, index, column)
+                feature_ids, feature_values = _gradient_of_each_id(lookup, index, column)
                 inside = (feature_ids >= 0) & (feature_ids < len(weight))
                 ids.append(feature_ids[inside])
                 values.append(feature_values[inside])
@@ -34,7 +43,7 @@ def sum_per_row(gradient: Gradient) -> tuple[Tensor, Tensor]:
     return rows, sums.clamp_(-gradient.clip, gradient.clip)
 
 
-def _per_id(lookup: Lookup, index: int, column: int) -> tuple[Tensor, Tensor]:
+def _gradient_of_each_id(lookup: Lookup, index: int, column: int) -> tuple[Tensor, Tensor]:
     layout, grad = lookup.layout, lookup.grad
     assert grad is not None
     batch = (len(lookup.offsets) - 1) // len(layout.features)

@@ -1,0 +1,96 @@
+"""Finds the tensors in a batch of any shape, and finds the same ones again in the next batch."""
+
+import dataclasses
+from collections.abc import Hashable, Iterator, Mapping
+from types import SimpleNamespace
+from typing import Any, NamedTuple
+
+from torch import Tensor
+from torchrec import KeyedJaggedTensor
+
+Leaf = Tensor | KeyedJaggedTensor
+Path = tuple[Hashable, ...]
+
+_DEEPEST = 6
+
+
+def _children(value: Any) -> Mapping[Any, Any]:
+    if isinstance(value, Mapping):
+        return value
+    if isinstance(value, tuple | list):
+        # A long list of strings or numbers is not worth walking at every step.
+        return {} if len(value) > 64 and isinstance(value[0], str | int | float) else dict(enumerate(value))
+    if dataclasses.is_dataclass(value):
+        return {field.name: getattr(value, field.name) for field in dataclasses.fields(value)}
+    return (
+        vars(value)
+        if isinstance(value, SimpleNamespace) or hasattr(value, "to") and hasattr(value, "__dict__")
+        else {}
+    )
+
+
+def leaves(batch: Any, path: Path = ()) -> Iterator[tuple[Path, Leaf]]:
+    if isinstance(batch, Tensor | KeyedJaggedTensor):
+        yield path, batch
+    elif len(path) < _DEEPEST:
+        for key, child in _children(batch).items():
+            yield from leaves(child, (*path, key))
+
+
+def fingerprint(value: Any) -> Hashable:
+    """Equal for two arguments that are the same memory, unchanged in between."""
+    if isinstance(value, KeyedJaggedTensor):
+        parts = (value.values(), value.lengths(), value.weights_or_none())
+        return id(value), tuple(value.keys()), *map(fingerprint, parts)
+    if isinstance(value, Tensor):
+        version = 0 if value.is_inference() else value._version
+        return value.data_ptr(), value.shape, value.stride(), value.dtype, version
+    return None if value is None else id(value)
+
+
+class Part(NamedTuple):
+    """A leaf of the batch, or some columns of one, such as ``batch["ids"][:, 3]``."""
+
+    path: Path
+    view: tuple[Any, ...] | None = None
+    """For columns: the leaf's shape after its first dimension and its strides, then the same and the offset of the view."""
+
+    @classmethod
+    def find(cls, value: Any, batch: Mapping[Path, Leaf]) -> "Part | None":
+        for path, leaf in batch.items():
+            if leaf is value:
+                return cls(path)
+        for path, leaf in batch.items():
+            if _is_columns_of(value, leaf):
+                offset = value.storage_offset() - leaf.storage_offset()
+                return cls(
+                    path,
+                    (tuple(leaf.shape[1:]), leaf.stride(), tuple(value.shape[1:]), value.stride(), offset),
+                )
+        return None
+
+    def of(self, batch: Mapping[Path, Leaf]) -> Leaf | None:
+        leaf = batch.get(self.path)
+        if self.view is None:
+            return leaf
+        leaf_shape, leaf_strides, shape, strides, offset = self.view
+        if not isinstance(leaf, Tensor) or (leaf.shape[1:], leaf.stride()) != (leaf_shape, leaf_strides):
+            return None
+        return leaf.as_strided((len(leaf), *shape), strides, leaf.storage_offset() + offset)
+
+
+def _is_columns_of(value: Any, leaf: Leaf) -> bool:
+    if not (isinstance(value, Tensor) and isinstance(leaf, Tensor) and value.dim() and leaf.dim()):
+        return False
+    if leaf.is_sparse or value.untyped_storage().data_ptr() != leaf.untyped_storage().data_ptr():
+        return False
+    same_rows = (value.dtype, len(value), value.stride(0)) == (leaf.dtype, len(leaf), leaf.stride(0))
+    return same_rows and 0 <= value.storage_offset() - leaf.storage_offset() <= _row_span(leaf) - _row_span(
+        value
+    )
+
+
+def _row_span(tensor: Tensor) -> int:
+    return sum(
+        (size - 1) * stride for size, stride in zip(tensor.shape[1:], tensor.stride()[1:], strict=True)
+    )

@@ -1,0 +1,71 @@
+"""Values for tables on the meta device, the same on every plan and world size."""
+
+import hashlib
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.utils._python_dispatch import TorchDispatchMode
+
+Initializer = Callable[[Tensor], object]
+
+_CHUNK_ELEMENTS = 1 << 20
+_RESHAPES_NOTHING = (torch.ops.aten.detach.default, torch.ops.aten.alias.default)
+
+
+def chunk_rows(width: int) -> int:
+    """How many rows are made or sent at a time. Changing this changes the values of every meta table."""
+    return max(1, _CHUNK_ELEMENTS // width)
+
+
+def derive_seed(*parts: object) -> int:
+    return int.from_bytes(hashlib.blake2b(repr(parts).encode(), digest_size=7).digest())
+
+
+class _Recorder(TorchDispatchMode):
+    def __init__(self) -> None:
+        super().__init__()
+        self.calls: list[tuple[Any, tuple[Any, ...], dict[str, Any]]] = []
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if func not in _RESHAPES_NOTHING:
+            self.calls.append((func, args[1:], kwargs or {}))
+        return func(*args, **kwargs or {})
+
+
+class InitialValues:
+    """Makes a table chunk by chunk, each from its own seed, so that a rank makes only the rows that it holds."""
+
+    def __init__(self, name: str, rows: int, width: int, initializer: Initializer, seed: int) -> None:
+        self._rows, self._width, self._seed = rows, width, seed
+        self._fill = initializer if rows <= chunk_rows(width) else _for_chunks(initializer, name, rows, width)
+
+    def chunk(self, first_row: int) -> Tensor:
+        values = torch.empty(min(chunk_rows(self._width), self._rows - first_row), self._width, device="cpu")
+        with torch.random.fork_rng(devices=[]), torch.no_grad():
+            torch.default_generator.manual_seed(derive_seed(self._seed, first_row))
+            self._fill(values)
+        return values
+
+
+def _for_chunks(initializer: Initializer, name: str, rows: int, width: int) -> Initializer:
+    """Replay on a chunk what ``initializer`` does to the whole table, since Xavier and its like read the shape."""
+    whole = torch.empty(rows, width, device="meta")
+    with _Recorder() as recorder:
+        initializer(whole)
+    if not recorder.calls:  # Some initializers, such as the truncated normal, skip meta tensors.
+        return initializer
+    for func, args, _ in recorder.calls:
+        if not func.overloadpacket.__name__.endswith("_") or any(isinstance(arg, Tensor) for arg in args):
+            raise ValueError(
+                f"Table '{name}' is on the meta device, so it is built a few rows at a time, but its init_fn calls "
+                f"{func}, which does not treat all rows alike. Use an init_fn such as uniform_ or normal_, or build "
+                "the table on the CPU."
+            )
+
+    def replay(values: Tensor) -> None:
+        for func, args, kwargs in recorder.calls:
+            func(values, *args, **kwargs)
+
+    return replay

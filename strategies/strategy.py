@@ -1,0 +1,206 @@
+"""The Lightning strategy."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from lightning.pytorch import LightningModule, Trainer
+from lightning.pytorch.strategies import DDPStrategy
+from lightning.pytorch.trainer.states import TrainerFn
+from lightning.pytorch.utilities import rank_zero_info
+from lightning.pytorch.utilities.types import STEP_OUTPUT
+from torch import Tensor
+from torchrec import KeyedJaggedTensor
+from typing_extensions import override
+
+from lightning_rec.optim.split import JoinedOptimizer, declare_non_fused, parts_of
+from lightning_rec.strategies import _lightning
+from lightning_rec.strategies._torchrec import take_in_backward_optimizers
+from lightning_rec.strategies.batch_parts import leaves
+from lightning_rec.strategies.discovery import Selection
+from lightning_rec.strategies.pipeline import Pipeline
+from lightning_rec.strategies.placement import KINDS
+from lightning_rec.strategies.ranks import Ranks, control_group
+from lightning_rec.strategies.report import describe_plan
+from lightning_rec.strategies.sharding import Options, Sharding
+
+
+class RecShardedStrategy(DDPStrategy):
+    """Shards a model's embedding tables onto fused kernels, replicates the rest with DDP, and pipelines the loop.
+
+    Args:
+        sharding: ``"auto"``, one kind for all tables, or ``{table name: kind}``, which leaves the rest automatic.
+            The kinds are ``table_wise``, ``row_wise``, ``column_wise``, ``table_row_wise`` and ``data_parallel``.
+        pipeline: Copy the next batch to the device and exchange its ids while this step computes.
+        use_experimental_tbe: True for our kernels, False for FBGEMM's. None follows ``FBGEMM_EXPERIMENTAL_TBE``,
+            and without that takes ours on the CPU, and on CUDA FBGEMM's wherever they can do the job.
+        include: Take over only the tables with these names. Names may hold wildcards, as in ``"user_*"``.
+        exclude: Leave the tables with these names as ordinary parameters.
+        min_rows: Leave tables with fewer rows as ordinary parameters.
+        kwargs: For :class:`~lightning.pytorch.strategies.DDPStrategy`, such as ``find_unused_parameters``.
+    """
+
+    strategy_name = "rec_sharded"
+
+    _ranks: Ranks
+    _batches: Pipeline
+
+    def __init__(
+        self,
+        sharding: str | dict[str, str] = "auto",
+        pipeline: bool = True,
+        use_experimental_tbe: bool | None = None,
+        include: list[str] | None = None,
+        exclude: list[str] | None = None,
+        min_rows: int = 0,
+        **kwargs: Any,
+    ) -> None:
+        for kind in sharding.values() if isinstance(sharding, Mapping) else [sharding]:
+            if kind not in ("auto", *KINDS):
+                raise ValueError(f"`sharding` got {kind!r}. Use 'auto' or one of {', '.join(KINDS)}.")
+        if kwargs.get("start_method", "popen") != "popen":
+            raise ValueError(
+                f"RecShardedStrategy cannot use start_method={kwargs['start_method']!r}, which hands only rank 0's "
+                "weights back. Leave it out, and start several ranks from a script or with torchrun."
+            )
+        super().__init__(**kwargs)
+        selection = Selection(None if include is None else _names(include), _names(exclude or []), min_rows)
+        self._options = Options(sharding, use_experimental_tbe, selection)
+        self._look_ahead = pipeline
+        self._sharding: Sharding | None = None
+        self._shown_plan: str | None = None
+
+    @override
+    def _configure_launcher(self) -> None:
+        if self.num_processes * self.num_nodes > 1:
+            super()._configure_launcher()
+
+    @override
+    def setup_distributed(self) -> None:
+        self.set_world_ranks()
+        control = None
+        if self.world_size > 1:
+            super().setup_distributed()
+            control = control_group(dist.group.WORLD, _lightning.process_group_timeout(self))
+        self._ranks = Ranks(self.root_device, self.global_rank, self.world_size, self.num_processes, control)
+
+    @override
+    def setup(self, trainer: Trainer) -> None:
+        module, fitting = self._module, trainer.state.fn == TrainerFn.FITTING
+        assert self.accelerator is not None
+        self.accelerator.setup(trainer)
+        _lightning.install_loops(trainer)
+        module.allow_zero_length_dataloader_with_multiple_devices = True
+        if self.root_device.type == "cuda":
+            from lightning_rec.cuda_ext import jagged
+
+            jagged.register()
+        if fitting and self.world_size > 1:
+            _lightning.sync_batch_norm(self, module)
+        self.precision_plugin.convert_module(module)
+
+        sharding = self._sharding = Sharding(module, self._options, self._ranks)
+        with sharding.held_in_place():
+            self.model_to_device()
+        # The plan depends on the optimizers, so they come first.
+        if fitting:
+            self.setup_optimizers(trainer)
+        plan = describe_plan(sharding.plan(self.optimizers if fitting else []), self._ranks)
+        if plan != self._shown_plan and (fitting or self._shown_plan is None):
+            rank_zero_info(plan)
+            self._shown_plan = plan
+        if sharding.place_ordinary() and fitting:
+            self.setup_optimizers(trainer)
+        sharding.build(self.optimizers if fitting else [])
+        self._batches = Pipeline(sharding.dispatcher, self._look_ahead)
+
+        if self.world_size > 1:
+            self._replicate_dense_layers(sharding, fitting)
+        self.setup_precision_plugin()
+        if fitting:
+            _lightning.move_state_to_device(self.optimizers, self.root_device)
+
+    @override
+    def setup_optimizers(self, trainer: Trainer) -> None:
+        assert self._sharding is not None
+        with declare_non_fused(self._sharding.non_fused_parameters()):
+            super().setup_optimizers(trainer)
+        in_backward = take_in_backward_optimizers(self._module)
+        if not in_backward:
+            return
+        # They become part of the first optimizer, and so get Lightning's accumulation, clipping and loss scaling.
+        taken = {
+            id(p) for optimizer in in_backward for group in optimizer.param_groups for p in group["params"]
+        }
+        for optimizer in parts_of(self.optimizers):
+            for group in optimizer.param_groups:
+                for parameter in [p for p in group["params"] if id(p) in taken]:
+                    optimizer.state.pop(parameter, None)
+                group["params"] = [p for p in group["params"] if id(p) not in taken]
+        own = [optimizer for optimizer in self.optimizers[:1] if optimizer.param_groups]
+        self.optimizers = [JoinedOptimizer([*in_backward, *own]), *self.optimizers[1:]]
+
+    def _replicate_dense_layers(self, sharding: Sharding, fitting: bool) -> None:
+        module, fused = self._module, {id(table.parameter) for table in sharding.fused}
+        ignored = [name for name, p in module.named_parameters(remove_duplicate=False) if id(p) in fused]
+        users = getattr(module, "_ddp_params_and_buffers_to_ignore", [])
+        vars(module)["_ddp_params_and_buffers_to_ignore"] = [*users, *ignored]
+        try:
+            if fitting and any(p.requires_grad and id(p) not in fused for p in module.parameters()):
+                self.configure_ddp()
+            else:
+                _lightning.broadcast_dense_state(module)
+        finally:
+            vars(module)["_ddp_params_and_buffers_to_ignore"] = users
+
+    @property
+    def _module(self) -> LightningModule:
+        assert self.lightning_module is not None
+        return self.lightning_module
+
+    @override
+    def batch_to_device(self, batch: Any, device: torch.device | None = None, dataloader_idx: int = 0) -> Any:
+        if isinstance(batch, _lightning.Transferred):
+            return batch.batch
+        return super().batch_to_device(batch, device, dataloader_idx)
+
+    @override
+    def training_step(self, *args: Any, **kwargs: Any) -> STEP_OUTPUT:
+        self._note_batch_size(args)
+        with self._batches.step():
+            return super().training_step(*args, **kwargs)
+
+    @override
+    def validation_step(self, *args: Any, **kwargs: Any) -> STEP_OUTPUT:
+        self._note_batch_size(args)
+        return super().validation_step(*args, **kwargs)
+
+    @override
+    def test_step(self, *args: Any, **kwargs: Any) -> STEP_OUTPUT:
+        self._note_batch_size(args)
+        return super().test_step(*args, **kwargs)
+
+    def _note_batch_size(self, args: Sequence[Any]) -> None:
+        features = next((leaf for _, leaf in leaves(args[:1]) if isinstance(leaf, KeyedJaggedTensor)), None)
+        if features is not None:
+            _lightning.set_batch_size(self._module.trainer, features.stride())
+
+    @override
+    def pre_backward(self, closure_loss: Tensor) -> None:
+        self._batches.send_ids()
+        super().pre_backward(closure_loss)
+
+    @override
+    def teardown(self) -> None:
+        sharding = self._sharding
+        if sharding is not None:
+            sharding.release()
+        super().teardown()
+        if sharding is not None and not all(table.whole for table in sharding.tables):
+            # The shards stay where the other ranks expect them, so the dense layers must stay beside them.
+            self.model_to_device()
+
+
+def _names(names: str | Sequence[str]) -> tuple[str, ...]:
+    return (names,) if isinstance(names, str) else tuple(names)
