@@ -1,7 +1,7 @@
 """Runs lookups and updates on FBGEMM's table-batched kernel.
 
-FBGEMM updates its tables in backward. So its output is detached, and its backward runs at the optimizer step: on the
-forward call's own graph where that call is the whole step, and otherwise on a new call with the step's ids.
+FBGEMM updates its tables in backward. So its output is detached, and its backward runs at the optimizer step:
+on the forward call's own graph where that call is the whole step, or else on a new call with the step's ids.
 """
 
 import math
@@ -34,7 +34,7 @@ def lacks(
     if device.type == "cuda" and fbgemm_gpu.__variant__ == "cpu":
         return "this FBGEMM build has no CUDA kernels"
     if dtype == torch.float16:
-        # It rounds to nearest on the CPU, which loses small updates. On CUDA it draws from the user's generator.
+        # On the CPU it rounds to nearest, which loses small updates. On CUDA it uses the user's generator.
         return "no seeded rounding of fp16 tables"
     if dtype != torch.float32:
         return f"no {'bf16' if dtype == torch.bfloat16 else dtype} tables"

@@ -1,6 +1,6 @@
 """Rewrites lookups as the single call that FBGEMM's kernel needs for one update.
 
-``order`` lists the features of a lookup's own layout in the order of ``layout``, the one that FBGEMM was built for.
+``layout`` is the one that FBGEMM was built for. ``order`` gives its features' places in the lookups.
 """
 
 from collections.abc import Mapping, Sequence
@@ -37,7 +37,7 @@ def reorder(lookup: Lookup, layout: Layout, order: Sequence[int]) -> tuple[Looku
 def join(
     factors: Mapping[Lookup, Mapping[Table, Tensor | float]], layout: Layout, order: Sequence[int]
 ) -> Lookup:
-    """The lookups as one batch, with only the given tables' ids, and each table's gradient times its factor."""
+    """The lookups as one batch, with only the given tables' ids, and each gradient times its factor."""
     bounds = {lookup: lookup.offsets[:: batch_of(lookup)].tolist() for lookup in factors if len(lookup.ids)}
     weighted = any(lookup.weights is not None for lookup in bounds)
     ids, lengths, weights, strips = [], [], [], []

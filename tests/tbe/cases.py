@@ -5,11 +5,12 @@ import random
 
 import torch
 
-from lightning_rec.tbe.spec import Feature, Gradient, Layout, Lookup, Rule, Step, Table
+from lightning_rec.tbe.spec import Coefficients, Feature, Gradient, Layout, Lookup, Rule, Step, Table
 from tests.tbe import reference
 
 DTYPES = (torch.float32, torch.float16, torch.bfloat16)
 WIDTHS = (1, 2, 3, 4, 7, 8, 10, 16, 17, 31, 32, 48, 64, 96, 100, 128, 200, 256, 257, 520, 1280)
+SUBTRACT = Step(Rule.SGD, Coefficients(lr=1.0))
 
 
 class Draw(random.Random):

@@ -25,7 +25,7 @@ bool pool(const Lookup& lookup, const Table& table, Pooling pooling, const Task&
   const uint64_t rows = table.rows, width = table.width;
   const int64_t stride = lookup.columns, end_bag = task.end_bag, stop = offsets[end_bag];
   const Part last = last_part(columns);
-  constexpr int64_t kAhead = std::clamp<int64_t>(4096 / (kVectors * kLanes * sizeof(T)), 4, 32);
+  constexpr int64_t kColumns = kVectors * kLanes, kAhead = std::clamp<int64_t>(4096 / (kColumns * sizeof(T)), 4, 32);
   const int64_t last_id = lookup.id_count - 1;
 
   int64_t i = offsets[task.first_bag];
@@ -33,7 +33,7 @@ bool pool(const Lookup& lookup, const Table& table, Pooling pooling, const Task&
   const auto add = [&](Sum<kVectors>& sum, float factor) __attribute__((always_inline)) {
     const uint64_t id = ids[i], next = ids[std::min(i + kAhead, last_id)];
     if (id >= rows) return false;
-    prefetch(reinterpret_cast<uintptr_t>(base) + next * width * sizeof(T), columns * sizeof(T));
+    prefetch(reinterpret_cast<uintptr_t>(base) + next * width * sizeof(T), columns * sizeof(T), kColumns * sizeof(T));
     sum.add(base + id * width, factor, last);
     return true;
   };
@@ -49,6 +49,8 @@ bool pool(const Lookup& lookup, const Table& table, Pooling pooling, const Task&
       }
       continue;
     }
+    // Bags lie a whole output row apart, which is too far for the hardware's prefetcher.
+    prefetch(reinterpret_cast<uintptr_t>(output) + (bag + kAhead / 2) * stride * 4, columns * 4, kColumns * 4);
     Sum<kVectors> sum;
     for (; i < end; ++i)
       if (!add(sum, weights ? weights[i] : 1.0f)) return false;

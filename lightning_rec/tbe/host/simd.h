@@ -141,11 +141,13 @@ REC_INLINE float sum_lanes(Vec v) {
 
 constexpr int kLine = 64;
 
-// The address is an integer because it may come from an id that has not been checked yet.
-REC_INLINE void prefetch(uintptr_t address, int64_t bytes) {
-  for (uintptr_t line = address & -kLine; line < address + bytes; line += kLine)
-    __builtin_prefetch(reinterpret_cast<const void*>(line));
+// The address is an integer because it may come from an id that has not been checked yet. The number of prefetches
+// does not depend on it, which keeps the branches predictable. `padded` is `bytes` rounded up to whole vectors: a constant.
+REC_INLINE void prefetch(uintptr_t address, int64_t bytes, int64_t padded) {
+  for (int64_t offset = 0; offset < padded; offset += kLine) __builtin_prefetch(reinterpret_cast<void*>(address + offset));
+  __builtin_prefetch(reinterpret_cast<void*>(address + bytes - 1));
 }
+REC_INLINE void prefetch(uintptr_t address, int64_t bytes) { prefetch(address, bytes, bytes); }
 
 // Rows are handled in blocks of columns whose sums fit in registers.
 constexpr int kBlockVectors = kLanes == 16 ? 16 : 12;

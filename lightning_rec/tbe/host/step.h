@@ -1,7 +1,7 @@
 // Applies a row's summed gradient: the arithmetic of row_update.h, a vector at a time.
 #pragma once
 
-#include "abi.h"
+#include "sums.h"
 
 namespace rec {
 
@@ -29,58 +29,70 @@ REC_INLINE Vec prepare(const Coefficients& c, float scale, Vec sum, Vec weight) 
   return g;
 }
 
-// `sums` is padded with zeros to whole vectors.
 template <typename T, int kRule>
-void step_row(const Step& step, int64_t row, const float* sums) {
+void step_group(const Step& step, const Group& group) {
+  constexpr bool kFirst = kRule != kSgd && kRule != kRowWiseAdagrad, kSecond = kRule == kAdam;
+  // Copies, which the compiler can keep in registers across the stores.
   const Coefficients c = step.coefficients;
+  const Noise noise = step.noise;
   const float scale = step.scale;
-  const int64_t width = step.table.width;
+  float *const firsts = step.first, *const seconds = step.second, *const sums = group.sums;
+  const int64_t *const rows = group.rows, count = group.count, ahead = group.ahead;
+  const int64_t width = step.table.width, padded = ceil_div(width, kLanes) * kLanes;
   const Part last = last_part(width);
-  T* const weights = static_cast<T*>(step.table.weight) + row * width;
+  T* const weights = static_cast<T*>(step.table.weight);
 
-  float rate = 0.0f;
+  // A loop of its own, so that the square roots of several rows overlap.
+  float rates[kMaxGroup];
   if constexpr (kRule == kRowWiseAdagrad) {
-    Vec squares = {};
-    each_vector(width, last, [&](int64_t column, const auto& lanes) __attribute__((always_inline)) {
-      const Vec g = prepare(c, scale, load(sums + column), load(weights + column, lanes));
-      squares += g * g;
-    });
-    rate = row_wise_rate(c, sum_lanes(squares) / width, step.first[row]);
+    for (int64_t r = 0; r < count; ++r) {
+      __builtin_prefetch(firsts + rows[r + ahead]);
+      Vec squares = {};
+      each_vector(width, last, [&](int64_t column, const auto& lanes) __attribute__((always_inline)) {
+        float* const sum = sums + r * padded + column;
+        const Vec g = prepare(c, scale, load(sum), load(weights + rows[r] * width + column, lanes));
+        store(sum, g);
+        squares += g * g;
+      });
+      rates[r] = row_wise_rate(c, sum_lanes(squares) / width, firsts[rows[r]]);
+    }
   }
 
-  constexpr bool kFirst = kRule != kSgd && kRule != kRowWiseAdagrad, kSecond = kRule == kAdam;
-  float* const firsts = kFirst ? step.first + row * width : nullptr;
-  float* const seconds = kSecond ? step.second + row * width : nullptr;
-  const unsigned noise = row_noise(step.noise.seed, step.noise.first_row + row);
-  const unsigned first_column = step.noise.first_column;
-  each_vector(width, last, [&](int64_t column, const auto& lanes) __attribute__((always_inline)) {
-    Vec weight = load(weights + column, lanes), first = {}, second = {};
-    if constexpr (kFirst) first = load(firsts + column, lanes);
-    if constexpr (kSecond) second = load(seconds + column, lanes);
-    const Vec g = prepare(c, scale, load(sums + column), weight);
+  for (int64_t r = 0; r < count; ++r) {
+    if constexpr (kFirst) prefetch(reinterpret_cast<uintptr_t>(firsts + rows[r + ahead] * width), width * 4);
+    if constexpr (kSecond) prefetch(reinterpret_cast<uintptr_t>(seconds + rows[r + ahead] * width), width * 4);
+    if (r % 2) prefetch(reinterpret_cast<uintptr_t>(weights + rows[r + ahead] * width), width * sizeof(T));
+    const int64_t start = rows[r] * width;
+    const float rate = kRule == kRowWiseAdagrad ? rates[r] : 0.0f;
+    const unsigned noise_of_row = row_noise(noise.seed, noise.first_row + rows[r]);
+    each_vector(width, last, [&](int64_t column, const auto& lanes) __attribute__((always_inline)) {
+      Vec weight = load(weights + start + column, lanes), g = load(sums + r * padded + column), first = {}, second = {};
+      if constexpr (kFirst) first = load(firsts + start + column, lanes);
+      if constexpr (kSecond) second = load(seconds + start + column, lanes);
+      if constexpr (kRule != kRowWiseAdagrad) g = prepare(c, scale, g, weight);
+      const unsigned first_column = noise.first_column + column;
 #pragma omp simd
-    for (int lane = 0; lane < kLanes; ++lane) {
-      float m = first[lane], v = second[lane];
-      float w = step_element<kRule>(c, rate, g[lane], weight[lane], m, v);
-      if constexpr (!std::is_same_v<T, float>) {
-        const unsigned bits = element_noise(noise, first_column + static_cast<unsigned>(column) + lane);
-        w = std::is_same_v<T, Fp16> ? round_to_fp16(w, bits) : round_to_bf16(w, bits);
+      for (int lane = 0; lane < kLanes; ++lane) {
+        float m = first[lane], v = second[lane];
+        float w = step_element<kRule>(c, rate, g[lane], weight[lane], m, v);
+        if constexpr (std::is_same_v<T, Fp16>) w = round_to_fp16(w, element_noise(noise_of_row, first_column + lane));
+        if constexpr (std::is_same_v<T, Bf16>) w = round_to_bf16(w, element_noise(noise_of_row, first_column + lane));
+        weight[lane] = w, first[lane] = m, second[lane] = v;
       }
-      weight[lane] = w, first[lane] = m, second[lane] = v;
-    }
-    store(weights + column, weight, lanes);
-    if constexpr (kFirst) store(firsts + column, first, lanes);
-    if constexpr (kSecond) store(seconds + column, second, lanes);
-  });
+      store(weights + start + column, weight, lanes);
+      if constexpr (kFirst) store(firsts + start + column, first, lanes);
+      if constexpr (kSecond) store(seconds + start + column, second, lanes);
+    });
+  }
 }
 
-using StepRow = void (*)(const Step&, int64_t, const float*);
+using StepGroup = void (*)(const Step&, const Group&);
 
-inline StepRow step_row_for(Storage storage, int64_t rule) {
+inline StepGroup step_group_for(Storage storage, int64_t rule) {
   return with_storage(storage, [&](auto type) {
     using T = decltype(type);
-    constexpr StepRow kRules[] = {step_row<T, kSgd>, step_row<T, kMomentum>, step_row<T, kAdagrad>,
-                                  step_row<T, kRowWiseAdagrad>, step_row<T, kAdam>};
+    constexpr StepGroup kRules[] = {step_group<T, kSgd>, step_group<T, kMomentum>, step_group<T, kAdagrad>,
+                                    step_group<T, kRowWiseAdagrad>, step_group<T, kAdam>};
     return kRules[rule];
   });
 }

@@ -20,6 +20,7 @@ struct Segment {
 
   int64_t ids() const { return offsets[lookup->batch] - offsets[0]; }
   int64_t grads() const { return pooling == kUnpooled ? ids() : lookup->batch; }
+  const float* grad() const { return lookup->values + (pooling == kUnpooled ? offsets[0] * lookup->columns : column); }
 };
 
 // With per-id weights a slot indexes these. Without, it is the gradient row itself.
@@ -27,6 +28,9 @@ struct Weighted {
   uint32_t grad;
   float weight;
 };
+
+// Zeros that follow the last term, so that prefetching may read past it.
+constexpr int kTermsAhead = 16;
 
 constexpr int kMaxDigitBits = 11;
 constexpr int64_t kMaxBuckets = 1 << kMaxDigitBits;
@@ -44,6 +48,9 @@ struct Job {
   // Ids outside the table become row `rows`, which sorts last.
   int row_bits() const { return bit_width(table.rows); }
   int64_t padded_width() const { return ceil_div(table.width, kLanes) * kLanes; }
+  // A feature's gradient is a narrow strip of a wide matrix, which falls into a few cache sets. A compact copy pays
+  // where its rows are read again and again. It also joins the segments, and divides means.
+  bool copies_grads() const { return segments.size() > 1 || segments[0].pooling == kMean || terms > 2 * grads; }
   int64_t cost() const { return (terms + grads) * (table.width + 32); }
 };
 
@@ -57,14 +64,13 @@ struct Workspace {
   uint32_t* counts;  // [team size, kMaxBuckets]
 };
 
-// A feature's gradient is a narrow strip of a wide matrix, which would fall into a few cache sets. So it is copied out.
 inline void copy_grads(const Team& team, const Job& job, const Segment& segment, float* grads) {
   const int64_t width = job.table.width, padded = job.padded_width(), stride = segment.lookup->columns;
-  const int64_t first = segment.pooling == kUnpooled ? segment.offsets[0] : 0;
+  const float* const grad = segment.grad();
   const Part last = last_part(width);
   const auto [begin, end] = team.share(segment.grads());
   for (int64_t i = begin; i < end; ++i) {
-    const float* from = segment.lookup->values + (first + i) * stride + segment.column;
+    const float* from = grad + i * stride;
     float* to = grads + (segment.first_grad + i) * padded;
     prefetch(reinterpret_cast<uintptr_t>(from) + 8 * stride * sizeof(float), width * sizeof(float));
     const float factor =
@@ -102,6 +108,10 @@ inline void list_terms(const Team& team, const Job& job, const Segment& segment,
 
 // Returns whichever of the two buffers holds the result.
 inline const uint64_t* sort_terms(const Team& team, const Job& job, const Workspace& space) {
+  for (const Segment& segment : job.segments) list_terms(team, job, segment, space);
+  if (team.rank == 0)
+    for (uint64_t* buffer : {space.terms, space.spare}) std::fill_n(buffer + job.terms, kTermsAhead, 0);
+  team.barrier();
   const int widest = std::clamp(bit_width(job.terms / team.size) - 1, 4, kMaxDigitBits);
   const int passes = ceil_div(job.row_bits(), widest), bits = ceil_div(job.row_bits(), passes);
   const uint64_t mask = (uint64_t{1} << bits) - 1;
@@ -120,7 +130,12 @@ inline const uint64_t* sort_terms(const Team& team, const Job& job, const Worksp
         position += space.counts[rank * kMaxBuckets + bucket];
       }
     }
-    for (int64_t i = begin; i < end; ++i) to[next[from[i] >> shift & mask]++] = from[i];
+    for (int64_t i = begin; i < end; ++i) {
+      const uint64_t term = from[i];
+      uint64_t* const place = to + next[term >> shift & mask]++;
+      *place = term;
+      __builtin_prefetch(reinterpret_cast<char*>(place) + kLine);
+    }
     team.barrier();
     std::swap(from, to);
   }

@@ -1,7 +1,4 @@
-// Sums each table's gradient per distinct row, then steps the row or adds it to a norm.
-//
-// A row's terms are added in order, in pieces of kPiece, and then the pieces are added in order. That fixes the bits
-// of the result, and leaves the threads free to share a table, or one hot row, in any way.
+// Deals the tables out to threads, which sum each gradient per distinct row and then step the rows or take a norm.
 #include <omp.h>
 
 #include <memory>
@@ -9,112 +6,49 @@
 #include <numeric>
 
 #include "step.h"
-#include "terms.h"
+#include "sums.h"
 
 namespace rec {
 namespace {
 
-constexpr int64_t kPiece = 1024;
 constexpr int64_t kCostOfSharing = 1 << 18;
 
-struct Sorted {
-  const Job& job;
-  const Workspace& space;
-  const uint64_t* terms;
-  int64_t count;
-  int shift;
-
-  int64_t row(int64_t i) const { return terms[i] >> shift; }
-  int64_t start_of(uint64_t row) const { return std::lower_bound(terms, terms + count, row << shift) - terms; }
-  bool is_hot(int64_t start) const { return start + kPiece < count && row(start + kPiece) == row(start); }
-  // A stretch of kPiece terms holds the start of at most one hot row's first piece, and of one later piece.
-  float* partial(int64_t start, bool first) const {
-    return space.partials + (start / kPiece * 2 + first) * job.padded_width();
-  }
-};
-
-template <int kVectors>
-void sum_block(const Sorted& sorted, int64_t begin, int64_t end, int64_t column, float* sums) {
-  const int64_t padded = sorted.job.padded_width();
-  const uint64_t mask = (uint64_t{1} << sorted.shift) - 1;
-  const float* grads = sorted.space.grads + column;
-  const Part whole{kLanes};
-  Sum<kVectors> sum;
-  for (int64_t i = begin; i < end; ++i) {
-    const uint64_t slot = sorted.terms[i] & mask;
-    const Weighted term = sorted.job.weighted ? sorted.space.weighted[slot] : Weighted{uint32_t(slot), 1.0f};
-    sum.add(grads + term.grad * padded, term.weight, whole);
-  }
-  sum.write(sums + column, 1.0f, Whole{});
-}
-
-void sum_terms(const Sorted& sorted, int64_t begin, int64_t end, float* sums) {
-  const int64_t padded = sorted.job.padded_width();
-  for (int64_t column = 0; column < padded; column += kBlock)
-    with_vectors((padded - column) / kLanes,
-                 [&](auto n) { sum_block<decltype(n)::value>(sorted, begin, end, column, sums); });
-}
-
-// Handles the pieces that start in one stretch of kPiece terms. Those of hot rows are left as partial sums.
-template <typename Finish>
-void sum_stretch(const Sorted& sorted, int64_t stretch, float* sums, Finish finish) {
-  int64_t i = stretch * kPiece;
-  const int64_t stop = std::min(i + kPiece, sorted.count);
-  if (i && sorted.row(i - 1) == sorted.row(i)) {
-    const int64_t start = sorted.start_of(sorted.row(i)), end = sorted.start_of(sorted.row(i) + 1);
-    const int64_t piece = start + ceil_div(i - start, kPiece) * kPiece;
-    if (piece < end) sum_terms(sorted, piece, std::min(piece + kPiece, end), sorted.partial(piece, false));
-    i = end;
-  }
-  while (i < stop) {
-    if (sorted.is_hot(i)) return sum_terms(sorted, i, i + kPiece, sorted.partial(i, true));
-    int64_t end = i + 1;
-    while (end < sorted.count && sorted.row(end) == sorted.row(i)) ++end;
-    sum_terms(sorted, i, end, sums);
-    finish(sorted.row(i), sums, stretch);
-    i = end;
-  }
-}
-
-// Finishes the hot row that starts in this stretch, if there is one.
-template <typename Finish>
-void join_pieces(const Sorted& sorted, int64_t stretch, Finish finish) {
-  const int64_t next = (stretch + 1) * kPiece;
-  if (next >= sorted.count || sorted.row(next - 1) != sorted.row(next)) return;
-  const int64_t row = sorted.row(next), start = sorted.start_of(row), end = sorted.start_of(row + 1);
-  if (start / kPiece != stretch || !sorted.is_hot(start)) return;
-  float* const sums = sorted.partial(start, true);
-  for (int64_t piece = start + kPiece; piece < end; piece += kPiece) {
-    const float* partial = sorted.partial(piece, false);
-    for (int64_t c = 0; c < sorted.job.padded_width(); c += kLanes) store(sums + c, load(sums + c) + load(partial + c));
-  }
-  finish(row, sums, stretch);
-}
-
+// Either steps or norms.
 struct Call {
   const Step* steps = nullptr;
-  StepRow step_row = nullptr;
+  StepGroup step_group = nullptr;
+  int64_t element_bytes = 0;
   double* norms = nullptr;
 };
 
+double sum_of_squares(const float* values, int64_t count) {
+  double sum = 0;
+#pragma omp simd reduction(+ : sum)
+  for (int64_t i = 0; i < count; ++i) sum += double{values[i]} * values[i];
+  return sum;
+}
+
 void run_job(const Team& team, const Job& job, const Workspace& space, float* sums, const Call& call) {
-  for (const Segment& segment : job.segments) list_terms(team, job, segment, space);
-  team.barrier();
-  Sorted sorted{job, space, sort_terms(team, job, space), job.terms, job.shift()};
+  const uint64_t* terms = sort_terms(team, job, space);
+  Sorted sorted{job, space, terms, job.terms, job.shift(), space.grads, job.padded_width(),
+                job.table.width * call.element_bytes};
   sorted.count = sorted.start_of(job.table.rows);
-  for (const Segment& segment : job.segments) copy_grads(team, job, segment, space.grads);
+  if (job.copies_grads()) {
+    for (const Segment& segment : job.segments) copy_grads(team, job, segment, space.grads);
+  } else {
+    sorted.grads = job.segments[0].grad(), sorted.grad_stride = job.segments[0].lookup->columns;
+  }
   const int64_t stretches = ceil_div(sorted.count, kPiece);
   if (team.rank == 0) std::fill_n(space.norms, stretches, 0.0);
   team.barrier();
-  const auto finish = [&](int64_t row, const float* sums, int64_t stretch) {
-    if (call.steps) return call.step_row(call.steps[job.index], row, sums);
-    double square = 0;
-#pragma omp simd reduction(+ : square)
-    for (int64_t c = 0; c < job.padded_width(); ++c) square += double{sums[c]} * sums[c];
-    space.norms[stretch] += square;
+  const auto finish = [&](int64_t stretch) {
+    return [&, stretch](const Group& group) {
+      if (call.steps) call.step_group(call.steps[job.index], group);
+      else space.norms[stretch] += sum_of_squares(group.sums, group.count * job.padded_width());
+    };
   };
-  team.each(stretches, [&](int64_t stretch) { sum_stretch(sorted, stretch, sums, finish); });
-  team.each(stretches, [&](int64_t stretch) { join_pieces(sorted, stretch, finish); });
+  team.each(stretches, [&](int64_t stretch) { sum_stretch(sorted, stretch, sums, finish(stretch)); });
+  team.each(stretches, [&](int64_t stretch) { join_pieces(sorted, stretch, finish(stretch)); });
   if (call.norms && team.rank == 0) call.norms[job.index] = std::accumulate(space.norms, space.norms + stretches, 0.0);
 }
 
@@ -125,10 +59,10 @@ uintptr_t lay_out(const Job& job, int64_t team_size, uintptr_t address, Workspac
     address += ceil_div(count * sizeof *array, kLine) * kLine;
   };
   const int64_t stretches = ceil_div(job.terms, kPiece);
-  take(space.terms, job.terms);
-  take(space.spare, job.terms);
+  take(space.terms, job.terms + kTermsAhead);
+  take(space.spare, job.terms + kTermsAhead);
   take(space.weighted, job.weighted ? job.terms : 0);
-  take(space.grads, job.grads * job.padded_width());
+  take(space.grads, job.copies_grads() ? job.grads * job.padded_width() : 0);
   take(space.partials, 2 * stretches * job.padded_width());
   take(space.norms, stretches);
   take(space.counts, team_size * kMaxBuckets);
@@ -153,6 +87,19 @@ bool offsets_fit(const Segment& segment) {
   return !falls && offsets[0] >= 0 && offsets[batch] <= segment.lookup->id_count;
 }
 
+// A thread works fastest alone on a table. So all share the largest ones only until the rest can be dealt out evenly.
+size_t count_shared(const std::vector<Job>& largest_first, int64_t threads) {
+  size_t shared = 0;
+  for (; shared < largest_first.size() && largest_first[shared].cost() * 2 >= kCostOfSharing * threads; ++shared) {
+    std::vector<int64_t> loads(threads);
+    for (size_t j = shared; j < largest_first.size(); ++j)
+      *std::min_element(loads.begin(), loads.end()) += largest_first[j].cost();
+    const double mean = std::accumulate(loads.begin(), loads.end(), 0.0) / threads;
+    if (*std::max_element(loads.begin(), loads.end()) <= 1.15 * mean) break;
+  }
+  return shared;
+}
+
 Result run(const Table* tables, int64_t table_count, const Lookup* lookups, const Source* sources, int64_t source_count,
            int64_t threads, const Call& call) {
   std::vector<Job> jobs;
@@ -169,27 +116,25 @@ Result run(const Table* tables, int64_t table_count, const Lookup* lookups, cons
     if (!segment.ids() || !job.table.rows || !job.table.width) continue;
     job.segments.push_back(segment);
     job.terms += segment.ids(), job.grads += segment.grads(), job.weighted |= lookup.weights != nullptr;
-    if (std::max(job.terms, job.grads) > UINT32_MAX || job.shift() + job.row_bits() > 64) return kTooManyIds;
+    if (std::max(job.terms, job.grads) > INT32_MAX || job.shift() + job.row_bits() > 64) return kTooManyIds;
   }
   std::sort(jobs.begin(), jobs.end(), [](const Job& a, const Job& b) { return a.cost() > b.cost(); });
   while (!jobs.empty() && !jobs.back().terms) jobs.pop_back();
 
-  // A thread works fastest alone on a table. All share the largest ones, until the rest can be dealt out evenly.
-  int64_t left = 0, widest = 0;
-  for (const Job& job : jobs) left += job.cost(), widest = std::max(widest, job.padded_width());
-  if (left < kCostOfSharing) threads = 1;
-  size_t shared = 0;
-  for (; shared < jobs.size(); left -= jobs[shared++].cost()) {
-    const int64_t cost = jobs[shared].cost();
-    if (cost < kCostOfSharing * threads / 2 || cost * threads * 4 <= left * 5) break;
+  int64_t cost = 0, sum_count = 0;
+  for (const Job& job : jobs) {
+    cost += job.cost();
+    sum_count = std::max(sum_count, group_size(job.padded_width()) * job.padded_width());
   }
+  if (cost < kCostOfSharing) threads = 1;
+  const size_t shared = count_shared(jobs, threads);
   uintptr_t shared_bytes = 0, own_bytes = 0;
   for (size_t j = 0; j < jobs.size(); ++j) {
     Workspace unused;
     uintptr_t& bytes = j < shared ? shared_bytes : own_bytes;
     bytes = std::max(bytes, lay_out(jobs[j], j < shared ? threads : 1, 0, unused));
   }
-  const uintptr_t sum_bytes = ceil_div(widest * sizeof(float), kLine) * kLine;
+  const uintptr_t sum_bytes = ceil_div(sum_count * sizeof(float), kLine) * kLine;
   const uintptr_t memory = scratch(threads * sum_bytes + std::max(shared_bytes, threads * own_bytes));
 
 #pragma omp parallel num_threads(threads)
@@ -222,14 +167,15 @@ REC_EXPORT Result rec_update(const Table* tables, int64_t table_count, const Loo
   for (int64_t t = 0; t < table_count; ++t, states += per_table)
     steps.push_back({tables[t], per_table > 0 ? states[0] : nullptr, per_table > 1 ? states[1] : nullptr,
                      coefficients[t], scales ? scales[t] : 1.0f, noise[t]});
-  return run(tables, table_count, lookups, sources, source_count, threads, {steps.data(), step_row_for(storage, rule)});
+  const Call call{steps.data(), step_group_for(storage, rule), storage == kFp32 ? 4 : 2};
+  return run(tables, table_count, lookups, sources, source_count, threads, call);
 } catch (const std::bad_alloc&) {
   return kOutOfMemory;
 }
 
 REC_EXPORT Result rec_squared_norms(const Table* tables, int64_t table_count, const Lookup* lookups,
                                     const Source* sources, int64_t source_count, int64_t threads, double* norms) try {
-  return run(tables, table_count, lookups, sources, source_count, threads, {nullptr, nullptr, norms});
+  return run(tables, table_count, lookups, sources, source_count, threads, {nullptr, nullptr, 0, norms});
 } catch (const std::bad_alloc&) {
   return kOutOfMemory;
 }
