@@ -1,0 +1,208 @@
+"""Turns a trained model into an export: trace, gather and quantize the tables, check, write."""
+
+import inspect
+import json
+import os
+import warnings
+from collections.abc import Mapping
+from dataclasses import replace
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.distributed._shard.sharded_tensor import ShardedTensor
+
+from lightning_rec.inference import archive
+from lightning_rec.inference.errors import ExportError
+from lightning_rec.inference.manifest import Input, Manifest
+from lightning_rec.inference.program import Program, as_request
+from lightning_rec.inference.ranks import Team
+from lightning_rec.inference.roles import assign_roles, describe_inputs
+from lightning_rec.inference.structure import leaves, replace_leaves
+from lightning_rec.inference.tables import BITS, Table, pack, unpack
+from lightning_rec.inference.tracing import Trace, trace
+from lightning_rec.inference.verification import Verifier, largest_error, probes
+from lightning_rec.inference.views import RowsFrom, evaluating, table_modules, unsharded, weight_key
+
+_MAX_SHARDS = 256
+
+
+def export(
+    model: nn.Module,
+    example_args: Any,
+    path: str | os.PathLike[str],
+    table_dtype: str = "fp32",
+    shards: int = 1,
+    *,
+    metadata: Mapping[str, Any] | None = None,
+) -> str:
+    """Write ``model.forward``, in eval mode, to one file that :func:`load` serves. The model is left as it was.
+
+    If the model is sharded over several ranks, call this on all of them. Rank 0 writes.
+
+    Args:
+        model: The trained module.
+        example_args: The arguments of one real call, as a tuple, at best with several different samples.
+        path: The file to write. An older one is replaced only once the new one is checked and whole.
+        table_dtype: How tables are stored: ``"fp32"``, ``"fp16"``, ``"int8"`` or ``"int4"``.
+        shards: Into how many blocks of rows each table is split, for ``load`` to spread over devices.
+        metadata: JSON values to keep with the model, such as how raw features become its ids.
+
+    Returns:
+        A description of the inputs and outputs, and of each table's size and error against fp32.
+
+    Raises:
+        ExportError: If the model cannot be traced, or the graph does not give the model's results.
+    """
+    state = model.state_dict()
+    sharded = {key: value for key, value in state.items() if isinstance(value, ShardedTensor)}
+    team = Team(sharded=bool(sharded))
+    job = team.each(
+        lambda: _Job(model, tuple(as_request(example_args)), Path(path), table_dtype, shards, metadata)
+    )
+    with evaluating(model):
+        expected = team.each(job.run_example)
+        with unsharded(model, sharded):
+            modules = table_modules(model)
+            for name in team.first(job.trace):
+                key, weight = weight_key(modules[name][0]), modules[name][1].weight
+                whole = team.gather(sharded[key], weight.device) if key in sharded else weight
+                team.first(partial(job.add_table, name, weight, whole))
+                del whole
+            return team.first(lambda: job.finish(expected))
+
+
+class _Job:
+    """The steps of one export. All but the first two run on rank 0 alone."""
+
+    _trace: Trace
+
+    def __init__(
+        self,
+        model: nn.Module,
+        example: tuple[Any, ...],
+        path: Path,
+        table_dtype: str,
+        shards: int,
+        metadata: Mapping[str, Any] | None,
+    ) -> None:
+        if table_dtype not in BITS:
+            raise ValueError(f"table_dtype must be one of {', '.join(BITS)}, but is {table_dtype!r}.")
+        if not isinstance(shards, int) or not 1 <= shards <= _MAX_SHARDS:
+            raise ValueError(f"shards must be a whole number from 1 to {_MAX_SHARDS}, but is {shards!r}.")
+        if path.is_dir():
+            raise IsADirectoryError(f"'{path}' is a folder, but an export is one file. Give the file's name.")
+        if empty := [name for name, parameter in model.named_parameters() if parameter.is_meta]:
+            raise ExportError(
+                f"'{empty[0]}' is on the meta device and has no values. Train or load the model first."
+            )
+        self._model, self._example, self._path = model, example, path
+        self._table_dtype, self._shards = table_dtype, shards
+        self._metadata = json.loads(json.dumps(dict(metadata or {})))
+        self._arguments = _argument_names(model, example)
+        self._inputs: list[Input] = describe_inputs(self._arguments, example)
+        self._tables: dict[int, tuple[Table, Tensor]] = {}
+
+    def run_example(self) -> Any:
+        try:
+            return self._model(*_copied(self._example))
+        except Exception as error:
+            raise ExportError(
+                f"The model itself fails on the example: {type(error).__name__}: {error}"
+            ) from error
+
+    def trace(self) -> list[str]:
+        """Return the names of the tables whose values are needed."""
+        self._inputs, unmergeable = assign_roles(self._model, self._example, self._inputs)
+        self._trace = trace(self._model, self._example, self._inputs, unmergeable)
+        return list({**self._trace.tables, **self._trace.ordinary_tables})
+
+    def add_table(self, name: str, weight: Tensor, whole: Tensor) -> None:
+        ordinary = name in self._trace.ordinary_tables
+        if ordinary and whole is not weight:
+            weight.data = whole.to(weight.device)
+        if name in self._trace.tables:
+            self._tables[id(weight)] = pack(name, whole, "fp32" if ordinary else self._table_dtype)
+
+    def finish(self, expected: Any) -> str:
+        traced = self._trace
+        tables = [self._tables[id(weight)] for weight in traced.tables.values()]
+        manifest = Manifest(
+            self._arguments,
+            traced.inputs,
+            traced.outputs,
+            traced.result,
+            [table for table, _ in tables],
+            self._shards,
+            traced.ordinary_tables,
+            traced.unmergeable,
+            self._metadata,
+        )
+        constants = {
+            name: tensor.detach().to("cpu", copy=True).contiguous()
+            for name, tensor in traced.constants.items()
+        }
+        contents = archive.Contents(
+            manifest, json.loads(json.dumps(traced.graph)), constants, lambda i: tables[i][1]
+        )
+        manifest = self._verify(contents, expected)
+        archive.write(self._path, replace(contents, manifest=manifest))
+        if manifest.unmergeable:
+            warnings.warn(
+                f"Requests to '{self._path}' will run one by one: {manifest.unmergeable}.", stacklevel=2
+            )
+        return manifest.describe()
+
+    def _verify(self, contents: archive.Contents, expected: Any) -> Manifest:
+        manifest = contents.manifest
+        program = Program(contents, [torch.device("cpu")])
+        halved = any(p.dtype in (torch.float16, torch.bfloat16) for p in self._model.parameters())
+        verifier = Verifier(program, expected, tolerance=3e-2 if halved else 1e-4)
+        versions = [tensor._version for tensor in contents.constants.values()]
+
+        # Quantized tables are held to the same tolerance, against the eager model on the rows as they are stored.
+        exact = not any(table.max_error for table in manifest.tables)
+        verifier.require_equal(
+            self._example, expected if exact else self._eager(*self._example), "the example"
+        )
+        if versions != [tensor._version for tensor in contents.constants.values()]:
+            raise ExportError(
+                "The model changes its own weights or buffers in eval mode, which an export cannot."
+            )
+        requests = verifier.require_equal_on_probes(probes(self._example, self._inputs), self._eager)
+        return replace(
+            manifest,
+            unmergeable=manifest.unmergeable or verifier.why_unmergeable([self._example, *requests]),
+            output_error=largest_error(program.run_merged([self._example])[0], expected),
+        )
+
+    def _eager(self, *args: Any) -> Any:
+        def stored_rows(weight: Tensor, ids: Tensor) -> Tensor:
+            if id(weight) not in self._tables:
+                return weight[ids]
+            table, packed = self._tables[id(weight)]
+            return unpack(packed[ids.cpu()], table.dim, table.dtype)
+
+        with RowsFrom(stored_rows):
+            return self._model(*_copied(args))
+
+
+def _copied(args: tuple[Any, ...]) -> Any:
+    """A model may write into its inputs."""
+    tensors = {path: leaf.clone() for _, path, leaf in leaves(args, "", ()) if isinstance(leaf, Tensor)}
+    return replace_leaves(args, tensors)
+
+
+def _argument_names(model: nn.Module, example: tuple[Any, ...]) -> list[str]:
+    signature = inspect.signature(model.forward)
+    try:
+        bound = signature.bind(*example)
+    except TypeError as error:
+        raise ExportError(f"The example does not fit forward{signature}: {error}.") from None
+    names = []
+    for name, value in bound.arguments.items():
+        several = signature.parameters[name].kind is inspect.Parameter.VAR_POSITIONAL
+        names += [f"{name}[{index}]" for index in range(len(value))] if several else [name]
+    return names

@@ -1,0 +1,102 @@
+"""Embedding tables as rows of bytes.
+
+A row of ``fp32`` or ``fp16`` is its values. A row of ``int8`` or ``int4`` is an fp16 scale, an fp16 bias and
+then the unsigned codes (two to a byte for ``int4``, low half first), and stands for ``code * scale + bias``.
+"""
+
+import math
+from dataclasses import dataclass
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from lightning_rec.inference.errors import ExportError
+
+BITS = {"fp32": 32, "fp16": 16, "int8": 8, "int4": 4}
+_FLOATS = {"fp32": torch.float32, "fp16": torch.float16}
+_SCALE_AND_BIAS_BYTES = 4
+_CHUNK_VALUES = 1 << 22
+
+
+@dataclass(frozen=True)
+class Table:
+    name: str
+    rows: int
+    dim: int
+    dtype: str
+    max_error: float
+    """The largest difference between a stored value and its fp32 original."""
+    relative_error: float
+    """The norm of all differences over the norm of the original table."""
+
+    @property
+    def bytes(self) -> int:
+        return self.rows * row_bytes(self.dim, self.dtype)
+
+
+def row_bytes(dim: int, dtype: str) -> int:
+    return math.ceil(dim * BITS[dtype] / 8) + (0 if dtype in _FLOATS else _SCALE_AND_BIAS_BYTES)
+
+
+def pack(name: str, weight: Tensor, dtype: str) -> tuple[Table, Tensor]:
+    """Return the description and the ``[rows, row_bytes]`` bytes of ``weight`` in ``dtype``."""
+    rows, dim = weight.shape
+    if row_bytes(dim, dtype) >= row_bytes(dim, "fp32"):
+        dtype = "fp32"
+    if dtype == "fp32":
+        return Table(name, rows, dim, dtype, 0.0, 0.0), _pack_rows(weight.detach().float().cpu(), dtype)
+
+    packed = torch.empty(rows, row_bytes(dim, dtype), dtype=torch.uint8)
+    largest = squared_error = squared_norm = 0.0
+    step = max(1, _CHUNK_VALUES // dim)
+    for chunk, stored in zip(weight.detach().split(step), packed.split(step), strict=True):
+        chunk = chunk.float().cpu()
+        stored.copy_(_pack_rows(chunk, dtype))
+        error = unpack(stored, dim, dtype) - chunk
+        if not error.isfinite().all():
+            raise ExportError(
+                f"Table '{name}' has values that {dtype} cannot hold: NaN, infinite, or beyond fp16's 65504. "
+                "Check whether training diverged, or export with table_dtype='fp32'."
+            )
+        largest = max(largest, float(error.abs().max()))
+        squared_error += float(error.square().sum())
+        squared_norm += float(chunk.square().sum())
+    relative = math.sqrt(squared_error / squared_norm) if squared_norm else 0.0
+    return Table(name, rows, dim, dtype, largest, relative), packed
+
+
+def _pack_rows(values: Tensor, dtype: str) -> Tensor:
+    if dtype in _FLOATS:
+        return values.to(_FLOATS[dtype]).contiguous().view(torch.uint8)
+    # The operator takes widths that divide by 4. Padding with zeros could widen a row's range.
+    dim = values.shape[1]
+    padded = F.pad(values, (0, -dim % 4), mode="replicate").contiguous()
+    fused: Tensor = torch.ops.fbgemm.FloatToFusedNBitRowwiseQuantizedSBHalf(padded, BITS[dtype])
+    return fused.roll(_SCALE_AND_BIAS_BYTES, dims=1)[:, : row_bytes(dim, dtype)]
+
+
+def unpack(packed: Tensor, dim: int, dtype: str) -> Tensor:
+    """The fp32 values that rows of bytes stand for. Uses no FBGEMM kernel, so that it can check them."""
+    if dtype in _FLOATS:
+        return packed.view(_FLOATS[dtype]).float()
+    head = packed[:, :_SCALE_AND_BIAS_BYTES].flatten().clone()
+    scale, bias = head.view(torch.float16).float().view(-1, 2).split(1, dim=1)
+    codes = packed[:, _SCALE_AND_BIAS_BYTES:]
+    if dtype == "int4":
+        codes = torch.stack([codes & 15, codes >> 4], dim=2).flatten(1)[:, :dim]
+    return codes * scale + bias
+
+
+def block_rows(table: Table, shards: int) -> int:
+    """Shard ``s`` holds the rows from ``s * block_rows`` on."""
+    return math.ceil(table.rows / shards)
+
+
+def shard_of(table: Table, packed: Tensor, shard: int, shards: int, width: int) -> Tensor:
+    """One shard's rows, each padded to ``width`` bytes. The last shards are filled up with empty rows."""
+    block = block_rows(table, shards)
+    rows = packed[shard * block : (shard + 1) * block]
+    if rows.shape == (block, width):
+        return rows
+    return F.pad(rows, (0, width - rows.shape[1], 0, block - len(rows)))

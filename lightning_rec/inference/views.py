@@ -1,0 +1,112 @@
+"""Shows a model, for the length of a ``with`` block, as the ordinary unsharded one that it was written as."""
+
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import ExitStack, contextmanager
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+from torch.distributed._shard.sharded_tensor import ShardedTensor
+from torch.overrides import TorchFunctionMode
+from torchrec import EmbeddingBagCollection, EmbeddingCollection
+
+TableModule = nn.Embedding | nn.EmbeddingBag
+Collection = EmbeddingBagCollection | EmbeddingCollection
+
+
+@contextmanager
+def disguised(module: nn.Module, cls: type[nn.Module], **attributes: Any) -> Iterator[None]:
+    """Give a module another class and other attributes. Copying it instead would miss references to it."""
+    own_class, own_attributes = type(module), vars(module)
+    object.__setattr__(module, "__dict__", own_attributes | attributes)
+    object.__setattr__(module, "__class__", cls)
+    try:
+        yield
+    finally:
+        object.__setattr__(module, "__class__", own_class)
+        object.__setattr__(module, "__dict__", own_attributes)
+
+
+@contextmanager
+def evaluating(model: nn.Module) -> Iterator[None]:
+    """Evaluation mode, with ``max_norm`` applied to a copy of all rows instead of in place to those looked up."""
+    modes = [(module, module.training) for module in model.modules()]
+    with ExitStack() as stack, torch.inference_mode(False), torch.no_grad():
+        stack.callback(lambda: [setattr(module, "training", mode) for module, mode in modes])
+        model.eval()
+        for module in model.modules():
+            if isinstance(module, TableModule) and module.max_norm is not None:
+                weight = nn.Parameter(module.weight.renorm(module.norm_type, 0, module.max_norm))
+                stack.enter_context(
+                    disguised(module, type(module), max_norm=None, _parameters=_with(module, weight))
+                )
+        yield
+
+
+@contextmanager
+def unsharded(model: nn.Module, sharded: Mapping[str, ShardedTensor]) -> Iterator[None]:
+    """Restore the user's classes. A sharded weight gets its full shape, as zeros that take no memory."""
+    with ExitStack() as stack:
+        for path, module in model.named_modules():
+            if not isinstance(module, TableModule | Collection):
+                continue
+            own = next(
+                c for c in type(module).__mro__ if not c.__module__.startswith("lightning_rec.strategies")
+            )
+            attributes = {}
+            if (whole := sharded.get(weight_key(path))) is not None:
+                zeros = torch.zeros((), dtype=whole.dtype, device=module.weight.device).expand(whole.size())
+                attributes["_parameters"] = _with(module, nn.Parameter(zeros))
+            stack.enter_context(disguised(module, own, **attributes))
+        yield
+
+
+def _with(module: nn.Module, weight: nn.Parameter) -> dict[str, nn.Parameter | None]:
+    return {**module._parameters, "weight": weight}
+
+
+def weight_key(path: str) -> str:
+    return f"{path}.weight" if path else "weight"
+
+
+def table_modules(model: nn.Module) -> dict[str, tuple[str, TableModule]]:
+    """Each table's module, with its path, by the table's name: its config's, unless two share that, or its path."""
+    short: dict[nn.Module, str] = {}
+    for module in model.modules():
+        if isinstance(module, Collection):
+            members = (
+                module.embedding_bags if isinstance(module, EmbeddingBagCollection) else module.embeddings
+            )
+            short |= {member: name for name, member in members.items()}
+    found = [(path, module) for path, module in model.named_modules() if isinstance(module, TableModule)]
+    names = [short.get(module, path or "weight") for path, module in found]
+    return {
+        name if names.count(name) == 1 else entry[0]: entry for name, entry in zip(names, found, strict=True)
+    }
+
+
+class RowsFrom(TorchFunctionMode):
+    """Runs PyTorch's own lookups on just the rows that they need, which ``fetch(weight, ids)`` supplies."""
+
+    def __init__(self, fetch: Callable[[Tensor, Tensor], Tensor]) -> None:
+        super().__init__()
+        self._fetch = fetch
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = dict(kwargs or {})
+        if func not in (F.embedding, F.embedding_bag):
+            return func(*args, **kwargs)
+        ids, weight = args
+        padding = kwargs["padding_idx"]
+        needed, places = ids.unique(return_inverse=True)
+        # One more row stands for the padding, whether or not any id is.
+        rows = F.pad(self._fetch(weight, needed.long()).to(weight), (0, 0, 0, 1))
+        if func is F.embedding:
+            return F.embedding(places, rows)
+        if padding is not None:
+            places = places.masked_fill(ids == padding % len(weight), len(needed))
+            kwargs["padding_idx"] = len(needed)
+        if kwargs["per_sample_weights"] is not None:
+            kwargs["per_sample_weights"] = kwargs["per_sample_weights"].to(rows)
+        return F.embedding_bag(places, rows, **kwargs)
