@@ -1,11 +1,14 @@
 """Runs a function on several real ranks, under a time limit.
 
-The ranks are forked from one server that has imported everything, so a fresh set costs a fraction of a second, and a
-test may kill them or leave them broken.
+`run` shares one set of processes, with its process group, among tests. `outcomes` starts a set of its own, which a
+test may kill or leave broken. All are forked from one server that has imported everything.
 """
 
+import atexit
+import gc
 import logging
 import multiprocessing.connection
+import multiprocessing.util
 import os
 import socket
 import time
@@ -16,9 +19,7 @@ import cloudpickle
 import torch
 
 _context = multiprocessing.get_context("forkserver")
-_context.set_forkserver_preload(
-    ["lightning_rec.strategies", "torch.distributed.checkpoint", "pytest", __name__]
-)
+_context.set_forkserver_preload(["lightning_rec.strategies", "torch.distributed.checkpoint", "pytest", __name__])
 
 
 @dataclass
@@ -36,62 +37,94 @@ def free_port():
         return probe.getsockname()[1]
 
 
-def _main(job, environment, connection):
-    os.environ.clear()
-    os.environ.update(environment)
-    torch.set_num_threads(1)
+def _serve(place, connection):
+    # A collection would otherwise copy every page that this process shares with the server.
+    gc.freeze()
     logging.getLogger("torchrec").setLevel(logging.ERROR)
-    try:
-        function, args, kwargs = cloudpickle.loads(job)
-        result = function(*args, **kwargs)
-    except BaseException as error:
-        result = Failure(type(error).__name__, str(error), traceback.format_exc(limit=-6))
-    connection.send_bytes(cloudpickle.dumps(result))
+    while True:
+        try:
+            environment, job = connection.recv()
+        except EOFError:
+            os._exit(0)
+        os.environ.clear()
+        os.environ.update({**environment, **place})
+        torch.set_num_threads(1)
+        try:
+            function, args, kwargs = cloudpickle.loads(job)
+            result = function(*args, **kwargs)
+        except BaseException as error:
+            result = Failure(type(error).__name__, str(error), traceback.format_exc(limit=-6))
+        connection.send_bytes(cloudpickle.dumps(result))
 
 
-def outcomes(function, *args, world=2, nodes=1, time_limit=120, **kwargs):
-    """Each rank's result or Failure. The environment is that of Lightning's launcher, with ``nodes`` on loopback."""
-    job, port, ranks = cloudpickle.dumps((function, args, kwargs)), free_port(), []
-    for rank in range(world):
-        node, local_rank = divmod(rank, world // nodes)
-        place = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": port, "NODE_RANK": node, "LOCAL_RANK": local_rank}
-        environment = {
-            **os.environ,
-            "GLOO_SOCKET_IFNAME": "lo",
-            **{name: str(value) for name, value in place.items()},
-        }
-        ours, theirs = _context.Pipe(duplex=False)
-        process = _context.Process(target=_main, args=(job, environment, theirs))
-        process.start()
-        theirs.close()
-        ranks.append((process, ours))
-    deadline, results = time.monotonic() + time_limit, {}
-    try:
-        while len(results) < world:
-            waiting = {connection: rank for rank, (_, connection) in enumerate(ranks) if rank not in results}
+class _Ranks:
+    """The environment is that of Lightning's launcher, with all nodes on loopback."""
+
+    def __init__(self, world, nodes):
+        self.members, port = [], free_port()
+        for rank in range(world):
+            node, local_rank = divmod(rank, world // nodes)
+            place = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(port), "GLOO_SOCKET_IFNAME": "lo"}
+            place |= {"NODE_RANK": str(node), "LOCAL_RANK": str(local_rank)}
+            ours, theirs = _context.Pipe()
+            process = _context.Process(target=_serve, args=(place, theirs))
+            process.start()
+            theirs.close()
+            self.members.append((process, ours))
+
+    def call(self, job, time_limit, until_first_failure):
+        deadline, results = time.monotonic() + time_limit, {}
+        for _, connection in self.members:
+            connection.send((dict(os.environ), cloudpickle.dumps(job)))
+        while waiting := {end: rank for rank, (_, end) in enumerate(self.members) if rank not in results}:
             ready = multiprocessing.connection.wait(waiting, max(deadline - time.monotonic(), 0))
-            assert ready, (
-                f"ranks {list(waiting.values())} still run after {time_limit} s; the others gave {results}"
-            )
+            assert ready, f"ranks {list(waiting.values())} still run after {time_limit} s; the others gave {results}"
             for connection in ready:
                 rank = waiting[connection]
                 try:
                     results[rank] = cloudpickle.loads(connection.recv_bytes())
-                except EOFError:
-                    ranks[rank][0].join()
-                    results[rank] = Failure("exit", str(ranks[rank][0].exitcode))
-    finally:
-        for process, _ in ranks:
+                except (EOFError, ConnectionError):
+                    self.members[rank][0].join()
+                    results[rank] = Failure("exit", str(self.members[rank][0].exitcode))
+                if isinstance(results[rank], Failure):
+                    assert not until_first_failure, f"rank {rank}: {results[rank].trace or results[rank]}"
+                    # As an uncaught error would, this ends the process.
+                    connection.close()
+        return [results[rank] for rank in range(len(self.members))]
+
+    def end(self):
+        for process, _ in self.members:
             process.kill()
             process.join()
-    return [results[rank] for rank in range(world)]
 
 
-def run(function, *args, world=2, **kwargs):
-    """Each rank's result. One rank runs in this process."""
+_shared = {}
+
+
+# Registered after multiprocessing's own handler, which waits for every child, and so run before it.
+@atexit.register
+def end_shared():
+    while _shared:
+        _shared.popitem()[1].end()
+
+
+def outcomes(function, *args, world=2, nodes=1, time_limit=120, **kwargs):
+    """Each rank's result or Failure, from new processes."""
+    ranks = _Ranks(world, nodes)
+    try:
+        return ranks.call((function, args, kwargs), time_limit, until_first_failure=False)
+    finally:
+        ranks.end()
+
+
+def run(function, *args, world=2, nodes=1, time_limit=120, **kwargs):
+    """Each rank's result, from shared processes. One rank runs in this process."""
     if world == 1:
-        return [function(*args, **{k: v for k, v in kwargs.items() if k not in ("nodes", "time_limit")})]
-    results = outcomes(function, *args, world=world, **kwargs)
-    failures = [f"rank {rank}: {r.trace or r}" for rank, r in enumerate(results) if isinstance(r, Failure)]
-    assert not failures, "\n".join(failures)
-    return results
+        return [function(*args, **kwargs)]
+    if (world, nodes) not in _shared:
+        _shared[world, nodes] = _Ranks(world, nodes)
+    try:
+        return _shared[world, nodes].call((function, args, kwargs), time_limit, until_first_failure=True)
+    except BaseException:
+        _shared.pop((world, nodes)).end()
+        raise

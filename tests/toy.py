@@ -28,6 +28,13 @@ from torchrec import (
 )
 
 KINDS = ["table_wise", "row_wise", "column_wise", "table_row_wise", "data_parallel"]
+MIXED = {
+    "shared": "row_wise",
+    "mean": "column_wise",
+    "again": "data_parallel",
+    "weighted": "table_wise",
+    "history": "table_row_wise",
+}
 ROWS = {"a": 40, "b": 40, "c": 41, "w": 23, "s": 37, "t": 37, "u": 9}
 """Of the table that each feature reads."""
 
@@ -235,8 +242,11 @@ class Reference:
         (scale * loss).backward()
         return loss.detach()
 
-    def step(self, optimizer=None, lazy=True):
-        optimizer = optimizer or self.optimizer
+    def step(self, lazy=True):
+        for optimizer in self.optimizers:
+            self._step(optimizer, lazy)
+
+    def _step(self, optimizer, lazy):
         kept = []
         for group in optimizer.param_groups:
             for weight in group["params"]:

@@ -3,9 +3,8 @@
 import pytest
 
 from tests import ranks
-from tests.toy import KINDS, Reference, Toy, assert_same, fit, global_batches, this_rank, weights
+from tests.toy import KINDS, MIXED, Reference, Toy, assert_same, fit, global_batches, this_rank, weights
 
-MIXED = {"shared": "row_wise", "mean": "column_wise", "again": "data_parallel", "history": "table_row_wise"}
 
 
 def check(world, nodes=1, **strategy):
