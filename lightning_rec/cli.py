@@ -1,4 +1,4 @@
-"""The ``lightning-rec`` command. It imports a subcommand only to run it, so ``doctor`` works when they cannot."""
+"""The ``lightning-rec`` command. Subcommands are imported late, so ``doctor`` works when the rest cannot."""
 
 import sys
 from argparse import ArgumentParser

@@ -6,6 +6,7 @@ import sys
 from argparse import ArgumentParser
 from collections.abc import Callable
 from importlib import import_module
+from importlib.util import find_spec
 
 import torch
 from tabulate import tabulate
@@ -29,13 +30,17 @@ def _gpus() -> str:
 def _host_kernels() -> str:
     from lightning_rec.tbe.host import instruction_set
 
-    return instruction_set()
+    name = instruction_set()
+    if find_spec(f"lightning_rec.tbe.host._{name}") is None:
+        raise ImportError(f"the {name} build is missing. Install lightning-rec again with pip.")
+    return name
 
 
 def _cuda_kernels() -> str:
     if torch.version.cuda is None:
         return "unavailable: they need a CUDA build of torch"
-    return f"compiled on first use, for CUDA {torch.version.cuda}"
+    _, major, minor = import_module("cuda.bindings.nvrtc").nvrtcVersion()
+    return f"compiled on first use, by NVRTC {major}.{minor}"
 
 
 def _fbgemm_kernels() -> str:

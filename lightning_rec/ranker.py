@@ -46,7 +46,7 @@ class Ranker(LightningModule):
         cross_layers: int = 2,
         cross_rank: int = 32,
         hidden: tuple[int, ...] = (64, 32),
-        learning_rate: float = 0.05,
+        learning_rate: float = 0.03,
         optimizer: Callable[[Iterable[Any]], Optimizer] | None = None,
         table_optimizer: Callable[[Iterable[Any]], Optimizer] | None = None,
         lr_scheduler: Callable[[Optimizer], LRScheduler] | None = None,
@@ -158,7 +158,7 @@ class Ranker(LightningModule):
         }
 
     def _adagrad(self, parameters: Iterable[Any]) -> Optimizer:
-        # With the usual tiny eps, an id seen once moves as far as one seen often, and the model learns it by heart.
+        # With the usual tiny eps, an id seen once takes a full step, and the model learns its row by heart.
         return Adagrad(parameters, lr=self.hparams["learning_rate"], eps=1e-3)
 
     @override

@@ -1,9 +1,12 @@
 """``lightning-rec fit``, ``validate``, ``test`` and ``predict``: a LightningCLI for the reference ranker."""
 
+import logging
 import math
 import os
+import warnings
 from pathlib import Path
 from typing import Any
+from zipfile import is_zipfile
 
 import torch
 from lightning.pytorch import Trainer
@@ -14,8 +17,8 @@ from typing_extensions import override
 from lightning_rec.data import DataError, TabularData
 from lightning_rec.ranker import Ranker
 
-# One pass is the rule for click logs, since ids overfit in the second. A small file needs more to learn at all.
-_DEFAULT_STEPS, _MAX_DEFAULT_EPOCHS = 300, 20
+# One pass is the rule for click logs, since rare ids overfit. A small file needs more to learn at all.
+_DEFAULT_STEPS, _MAX_DEFAULT_EPOCHS = 400, 20
 _LOG_EVERY_N_STEPS = 50
 _TRAINER_DEFAULTS = {"strategy": {"class_path": "lightning_rec.strategies.RecShardedStrategy"}}
 
@@ -27,7 +30,7 @@ def saved_settings(checkpoint: Path) -> dict[str, dict[str, Any]]:
         raise DataError(
             f"There is no checkpoint at {checkpoint}. fit prints the path of the one that it saves."
         )
-    saved = torch.load(file, map_location="cpu", weights_only=True, mmap=True)
+    saved = torch.load(file, map_location="cpu", weights_only=True, mmap=True) if is_zipfile(file) else {}
     if "encoding" not in saved.get(Ranker.CHECKPOINT_HYPER_PARAMS_KEY, {}):
         raise DataError(f"{checkpoint} is not a checkpoint of the reference ranker. Give one that fit saved.")
     keys = {"model": Ranker.CHECKPOINT_HYPER_PARAMS_KEY, "data": TabularData.CHECKPOINT_HYPER_PARAMS_KEY}
@@ -61,9 +64,7 @@ class RankerCLI(LightningCLI):
         options = self.config[subcommand]
         if options["ckpt_path"] is None:
             if subcommand != "fit":
-                raise DataError(
-                    f"{subcommand} needs a trained model. Add --ckpt_path, with the path that fit printed."
-                )
+                raise DataError(f"{subcommand} needs a trained model. Add --ckpt_path, as fit printed it.")
             return
         settings = saved_settings(Path(options["ckpt_path"]))
         if options["data.path"] not in (None, settings["data"].get("path")):
@@ -88,6 +89,9 @@ class RankerCLI(LightningCLI):
                 kwargs["max_epochs"] = min(math.ceil(_DEFAULT_STEPS / batches), _MAX_DEFAULT_EPOCHS)
             if options["log_every_n_steps"] is None:
                 kwargs["log_every_n_steps"] = min(batches, _LOG_EVERY_N_STEPS)
+        if options["callbacks"] is None:
+            # Each run has a new folder, and the default checkpointing has no best score to lose by that.
+            warnings.filterwarnings("ignore", message="The dirpath has changed")
         if options["logger"] is None:
             kwargs["logger"] = CSVLogger(options["default_root_dir"] or os.getcwd())
         return super().instantiate_trainer(**kwargs)
@@ -102,4 +106,7 @@ class RankerCLI(LightningCLI):
 
 
 def main() -> None:
+    # Lightning and TorchRec each call something that torch has deprecated, which no user can mend.
+    warnings.filterwarnings("ignore", message=r".*isinstance\(treespec, LeafSpec\)")
+    logging.getLogger("torch.fx._symbolic_trace").setLevel(logging.ERROR)
     RankerCLI()

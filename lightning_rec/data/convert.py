@@ -49,7 +49,7 @@ def convert(path: Path, dialect: Dialect, roles: Roles, folder: Path) -> Content
 
 
 def _distinct(cells: pa.Array) -> tuple[pa.Array, NDArray[np.int32]]:
-    """The distinct cells, and each row's place among them. Logs repeat themselves, so this saves most work."""
+    """The distinct cells, and each row's place among them. Logs repeat, so this saves most work."""
     encoded = pc.dictionary_encode(cells, null_encoding="encode")
     return encoded.dictionary, np.asarray(encoded.indices)
 

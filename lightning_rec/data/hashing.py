@@ -19,7 +19,7 @@ _RESPELLED = (
 def canonical(cells: pa.Array) -> pa.Array:
     """One spelling for each value, whichever program saved it.
 
-    Spaces around it go and Unicode is normalized. A whole number is written plainly (007, 7.0 and 7e+00 are 7),
+    Spaces around it go and Unicode is normalized. A whole number is written plainly (007 and 7.0 are 7),
     a truth value in lower case, and a null or NaN as the empty string.
     """
     cells = pc.utf8_trim_whitespace(cells.fill_null(""))
@@ -42,15 +42,15 @@ def _respell(cell: str) -> str:
     return f"{number.to_integral_value():f}" if number else "0"
 
 
-def murmur64(cells: pa.Array, seed: int = 0) -> NDArray[np.uint64]:
-    """MurmurHash64A of each string's UTF-8 bytes. DuckDB's hash() may change, and its MD5 is far slower."""
+def murmur64(cells: pa.Array) -> NDArray[np.uint64]:
+    """MurmurHash64A of each string's UTF-8, with seed 0. DuckDB's hash() may change, and its MD5 is slow."""
     _, offset_buffer, data = cells.buffers()
     offsets = np.frombuffer(offset_buffer, np.int32, len(cells) + 1, 4 * cells.offset).astype(np.int64)
     padded = (data.to_pybytes() if data else b"") + bytes(8)
     # The eight bytes that start at each byte of the text.
     words: NDArray[np.uint64] = np.ndarray(len(padded) - 7, "<u8", padded, strides=1)
     starts, lengths = offsets[:-1].copy(), np.diff(offsets)
-    hashes: NDArray[np.uint64] = np.uint64(seed) ^ (lengths.astype(np.uint64) * _M)
+    hashes: NDArray[np.uint64] = lengths.astype(np.uint64) * _M
 
     rows = np.flatnonzero(lengths >= 8)
     while len(rows):
@@ -72,7 +72,7 @@ def hash_cells(cells: pa.Array) -> NDArray[np.uint32]:
 
 
 class DistinctCount:
-    """Counts distinct hashes in fixed memory: exactly up to 4,096, then to about 2%, from the smallest ones."""
+    """Counts distinct hashes in fixed memory, from the smallest ones: exactly up to 4,096, then to 2%."""
 
     KEPT = 4096
 

@@ -104,7 +104,7 @@ class Loader:
     def __post_init__(self) -> None:
         if self.batch_size < self.world_size:
             raise DataError(
-                f"--data.batch_size is {self.batch_size}, but it counts the rows of all {self.world_size} ranks "
+                f"--data.batch_size is {self.batch_size}, but it counts the rows of all ranks "
                 f"together. Raise it to {self.world_size} or more."
             )
         if len(self.rows) < self.world_size:
@@ -175,9 +175,9 @@ class Loader:
         now = self.state_dict()
         if changed := [name for name in ("rows", "batch_size", "seed") if saved[name] != now[name]]:
             raise DataError(
-                f"The checkpoint stopped within an epoch with {changed[0]}={saved[changed[0]]}, and this run has "
-                f"{now[changed[0]]}. Keep the file, --data.batch_size and --data.shuffle as they were, or "
-                "resume from the end of an epoch."
+                f"The checkpoint stopped within an epoch with {changed[0]}={saved[changed[0]]}, and this "
+                f"run has {now[changed[0]]}. Keep the file, --data.batch_size and --data.shuffle as they "
+                "were, or resume from the end of an epoch."
             )
         return saved["batches"]
 

@@ -29,7 +29,7 @@ class TabularData(LightningDataModule):
     Args:
         path: The file. Without one, the data is a generated click log.
         label: The column to predict, which has two values.
-        numeric: Columns of numbers, as a list or separated by commas. Columns without a role are categorical.
+        numeric: Columns of numbers, as a list or separated by commas. Other columns are categorical.
         multi_valued: Columns with several values in a cell. Parquet's list columns need no mention.
         ignored: Columns to leave out.
         positive: The label's value that counts as 1. By default the larger number, true, yes, or else the
@@ -39,7 +39,7 @@ class TabularData(LightningDataModule):
         val_path: A file that validates instead. All of ``path`` then trains.
         shuffle: Whether each epoch takes the training rows in a new order, which follows ``seed_everything``.
         max_table_rows: The most rows that a column's table may have.
-        columns: The names of the columns, for a text file without a header. They default to column0, column1...
+        columns: The names of the columns, for a text file without a header.
         delimiter: What separates cells. By default DuckDB finds it among comma, semicolon, tab and bar.
         quote: What encloses a cell. Empty if quotes are plain text.
         value_separator: What separates the values in a multi-valued cell.
@@ -102,7 +102,7 @@ class TabularData(LightningDataModule):
 
     @property
     def encoding(self) -> Encoding:
-        """How columns become inputs: that of the model in the Trainer if it has one, else what fits the file."""
+        """How columns become inputs: as the Trainer's model has it, or else as fits the file."""
         trained = getattr(self.trainer and self.trainer.lightning_module, "encoding", None)
         if isinstance(trained, Encoding):
             return trained

@@ -32,7 +32,7 @@ def decimal_mark(columns: Iterable[pa.Array], delimiter: str | None) -> str:
     only_point, only_comma = pc.and_not(point, comma).true_count, pc.and_not(comma, point).true_count
     if only_point or only_comma:
         return "," if only_comma > only_point else "."
-    # Spreadsheets separate with semicolons just where the decimal mark is a comma, so there 1.234 is in doubt too.
+    # Spreadsheets use semicolons where the decimal mark is a comma, so there 1.234 is in doubt too.
     doubtful = cells.filter(
         pc.and_(point, pc.match_substring_regex(cells, "[.,]" if delimiter == ";" else ","))
     )
@@ -45,7 +45,7 @@ def decimal_mark(columns: Iterable[pa.Array], delimiter: str | None) -> str:
 
 
 def parse_numbers(cells: pa.Array, decimal: str) -> NDArray[np.float32]:
-    """Each cell's number: NaN where it is missing, and infinite where it is not a number that fits a float."""
+    """Each cell's number: NaN where it is missing, and infinite where it is no number that fits a float."""
     numbers = np.empty(len(cells), np.float32)
     digits = pc.ascii_is_decimal(cells).fill_null(False)  # counts are common, and need no pattern
     with np.errstate(over="ignore"):

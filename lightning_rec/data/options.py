@@ -29,7 +29,7 @@ class Dialect:
 
 @dataclass(frozen=True)
 class Roles:
-    """What each column is for. With ``categorical=None``, every column without another role is categorical."""
+    """What each column is for. With ``categorical=None``, that is the role of all the others."""
 
     label: str | None
     numeric: tuple[str, ...] = ()

@@ -128,7 +128,7 @@ def _text(
     ).fetchall()
     if width > MAX_COLUMNS:
         raise DataError(f"it has {width:,} columns, and the limit is {MAX_COLUMNS:,}.")
-    # DuckDB keeps the text that it has read for as long as it has room. From a gzipped file, it then spills it.
+    # DuckDB keeps the text that it has read until it runs out of room. Unzipped text is then spilled.
     database.execute(f"SET memory_limit='{96 + width // 4}MB'")
     # One column more than there should be, to see the rows that overflow.
     columns = {f"c{position}": "VARCHAR" for position in range(width + 1)}
@@ -178,10 +178,11 @@ def _find_header(top: list[list[str]], given: Sequence[str], wanted: Sequence[st
         return best[: last + 1], rows.index(best) + 1
 
     start = next(position for position, row in enumerate(rows) if len(row) == width)
-    if width == 1:
+    if width == 1 or (len(rows[0]) == 1 and sought <= set(re.split("[,;\t|]", rows[0][0]))):
         raise DataError(
-            f"its rows do not split into cells, starting with {top[start][0][:80]!r}. "
-            "Set --data.delimiter to what separates them, and check for a quote that is never closed."
+            f"its first row, {top[0][0][:80]!r}, does not split into cells. Either the delimiter is unusual, "
+            "or a row with an extra cell or an unclosed quote hides it. Set --data.delimiter, and any such "
+            "row will be named."
         )
     if given:
         # A file to score has no need of the label, which is the one column that is not wanted.
@@ -234,6 +235,6 @@ def _check_shape(batch: pa.RecordBatch, width: int, delimiter: str, rows_before:
             )
             if swallowed.true_count:
                 raise DataError(
-                    f"a quote in data row {rows_before + pc.index(swallowed, True).as_py() + 1:,} runs on over "
-                    "the next rows. If quotes in this file are plain text, pass --data.quote=''."
+                    f"a quote in data row {rows_before + pc.index(swallowed, True).as_py() + 1:,} runs on "
+                    "over the next rows. If quotes in this file are plain text, pass --data.quote=''."
                 )

@@ -10,7 +10,7 @@ from lightning_rec.data.options import Roles
 
 ROLES = Roles("clicked", numeric=("position", "price"), multi_valued=("tags",))
 
-_ROWS, _USERS, _ITEMS, _TAGS, _DEVICES = 200_000, 5_000, 2_000, 40, 4
+_ROWS, _USERS, _ITEMS, _TAGS, _DEVICES = 128_000, 3_000, 1_000, 40, 4
 
 
 def click_log(cache: Path) -> Path:

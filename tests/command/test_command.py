@@ -1,0 +1,59 @@
+import logging
+import re
+from pathlib import Path
+
+import pytest
+
+from tests.command.running import command, results, write_clicks
+
+
+def metric(output, name):
+    return float(re.search(rf"{name}\W+(0\.\d+)", output)[1])
+
+
+def test_fit_with_no_arguments_learns_the_synthetic_log_and_says_what_it_is(caplog, monkeypatch):
+    monkeypatch.setattr(logging.getLogger("lightning.pytorch"), "handlers", [caplog.handler])
+    assert results(command("fit"))["val_auc"] > 0.75
+    assert "synthetic" in caplog.text
+
+
+@pytest.mark.parametrize("strategy", ["rec_sharded", "auto"])
+def test_a_path_and_a_label_train_a_model_that_the_other_subcommands_use(strategy):
+    path, choice = write_clicks("clicks.csv"), f"--trainer.strategy={strategy}"
+    trained = results(
+        command("fit", "--data.path", path, "--data.label=Clicked", "--model.hidden=[8]", choice)
+    )
+    assert trained["val_auc"] > 0.8
+    checkpoint = ["--ckpt_path", trained["checkpoint"], choice]
+    assert metric(command("validate", *checkpoint), "val_auc") == pytest.approx(trained["val_auc"], abs=1e-4)
+
+    # The validation rows alone, saved another way. Tables sized for this file would give other scores.
+    header, *rows = path.read_text().splitlines()
+    Path("held.tsv").write_text("\n".join("\t".join(row.split(",")[::-1]) for row in [header, *rows[800:]]))
+    tested = command("test", *checkpoint, "--data.path=held.tsv", "--data.max_table_rows=7")
+    assert metric(tested, "test_loss") == pytest.approx(trained["val_loss"], abs=1e-4)
+
+
+def test_the_default_strategy_takes_options():
+    args = ["--data.path", write_clicks("clicks.csv"), "--data.label=clicked", "--trainer.max_epochs=2"]
+    plain = results(command("fit", *args, "--trainer.strategy.pipeline=false"))
+    assert "pipeline: false" in Path("lightning_logs/version_0/config.yaml").read_text()
+    assert plain["val_loss"] == results(command("fit", *args))["val_loss"]
+
+
+@pytest.mark.parametrize(
+    ("args", "message"),
+    [
+        (["fit", "--data.path=clicks.csv", "--data.label=bought"], "clicks.csv: it has no column 'bought'"),
+        (["fit", "--data.path=gone.csv", "--data.label=clicked"], "gone.csv does not exist"),
+        (["fit", "--data.label=clicked"], "Add --data.path"),
+        (["fit", "--data.batch_size=0"], "--data.batch_size is 0"),
+        (["validate"], "Add --ckpt_path"),
+        (["predict", "--ckpt_path=gone.ckpt"], "no checkpoint at gone.ckpt"),
+        (["test", "--ckpt_path=clicks.csv"], "clicks.csv is not a checkpoint"),
+    ],
+)
+def test_a_mistake_ends_with_a_message_and_no_traceback(args, message):
+    write_clicks("clicks.csv")
+    with pytest.raises(SystemExit, match=message):
+        command(*args)

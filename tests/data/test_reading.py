@@ -1,0 +1,226 @@
+import gzip
+import math
+
+import pyarrow as pa
+import pyarrow.parquet as pq
+import pytest
+import torch
+
+from lightning_rec.data import DataError, TabularData, source
+from lightning_rec.data.hashing import hash_cells
+
+CLEAN = """user,city,price,tags,clicked
+7,Orléans,1234.5,a|b,1
+12,New York,0.25,,0
+7,,,b,0
+305,Lima,-3,c|a|b,1
+"""
+ROLES = {"label": "clicked", "numeric": ["price"], "multi_valued": ["tags"], "val_fraction": 0}
+COLUMNS = {
+    "user": [7, 12, 7, 305],
+    "city": ["Orléans", "New York", None, "Lima"],
+    "price": [1234.5, 0.25, None, -3],
+    "tags": [["a", "b"], None, ["b"], ["c", "a", "b"]],
+    "clicked": [1, 0, 0, 1],
+}
+
+
+def contents(path, **options):
+    [(dense, sparse, labels)] = TabularData(path, **ROLES | options).test_dataloader()
+    return dense.tolist(), sparse.keys(), sparse.values().tolist(), sparse.lengths().tolist(), labels.tolist()
+
+
+def lines(change):
+    return "".join(change(line) + "\n" for line in CLEAN.splitlines())
+
+
+def test_a_clean_file_gives_scaled_numbers_hashed_ids_and_labels(write):
+    dense, keys, ids, lengths, labels = contents(write(CLEAN))
+    logs = torch.tensor([math.log(1235.5), math.log(1.25), -math.log(4)])
+    first, second, last = ((logs - logs.mean()) / logs.std(correction=0)).tolist()
+    assert [row[0] for row in dense] == pytest.approx([first, second, 0, last], abs=1e-6)
+    assert keys == ["city", "user", "tags"]
+    cells = ["Orléans", "New York", "", "Lima", "7", "12", "7", "305", *"abbcab"]
+    assert ids == (hash_cells(pa.array(cells)) % 4096).tolist()
+    assert lengths == [1] * 8 + [2, 0, 1, 3]
+    assert labels == [1, 0, 0, 1]
+
+
+SEMICOLONS = CLEAN.replace(",", ";")
+SAVED_OTHERWISE = {
+    "tabs": CLEAN.replace(",", "\t"),
+    "decimal commas": SEMICOLONS.replace(".", ","),
+    "thousands points": SEMICOLONS.replace(".", ",").replace("1234", "1.234"),
+    "thousands commas": CLEAN.replace("1234.5", '"1,234.5"'),
+    "byte-order mark and CRLF": "\ufeff" + CLEAN.replace("\n", "\r\n"),
+    "mixed line ends": CLEAN.replace("\n", "\r\n", 2),
+    "header case": CLEAN.replace("user,city,price,tags,clicked", "User, CITY ,Price,Tags,Clicked "),
+    "title rows": "Clicked\nExported,today\n\n" + CLEAN,
+    "padded title": "Clicked,,,,\n,,,,\n" + CLEAN,
+    "blank rows": CLEAN.replace("\n7,,", "\n\n   \n7,,") + ",,,,\n\n",
+    "spaces": CLEAN.replace(",", ", ").replace("a|b", "a | b"),
+    "quotes": lines(lambda line: ",".join(f'"{cell}"' for cell in line.split(","))),
+    "trailing separator": lines(lambda line: line + ","),
+    "unnamed index": lines(lambda line: ("," if line.startswith("user") else "9,") + line),
+    "column order": lines(lambda line: ",".join(reversed(line.split(",")))),
+    "ids as floats": CLEAN.replace("\n7,", "\n7.0,"),
+    "missing as text": CLEAN.replace("7,,,", "7,,N/A,"),
+    "labels as words": CLEAN.replace(",1\n", ",Yes\n").replace(",0\n", ",no\n"),
+    "labels as signs": CLEAN.replace(",1\n", ",1.0\n").replace(",0\n", ",-1\n"),
+    "gzip": gzip.compress(CLEAN.encode()),
+}
+
+
+@pytest.mark.parametrize("change", SAVED_OTHERWISE)
+def test_a_file_saved_another_way_reads_the_same(write, change):
+    assert contents(write(SAVED_OTHERWISE[change], "other.txt")) == contents(write(CLEAN))
+
+
+@pytest.mark.parametrize(
+    ("content", "options"),
+    [
+        (CLEAN.split("\n", 1)[1], {"columns": "user,city,price,tags,clicked"}),
+        (CLEAN, {"columns": "user,city,price,tags,clicked"}),
+        (CLEAN.replace(",", "::"), {"delimiter": "::"}),
+        (CLEAN.replace(",", "\t"), {"delimiter": r"\t", "quote": ""}),
+        (CLEAN.replace("|", " "), {"value_separator": " "}),
+        (CLEAN.encode("latin-1"), {"charset": "latin-1"}),
+        (CLEAN.encode("utf-16"), {"charset": "utf-16"}),
+        (lines(lambda line: line + ",note"), {"ignored": ["Note"]}),
+    ],
+)
+def test_options_describe_what_cannot_be_seen(write, content, options):
+    assert contents(write(content, "other.txt"), **options) == contents(write(CLEAN))
+
+
+def test_columns_without_a_header_are_named_by_position(write):
+    roles = {"label": "column04", "numeric": ["column2"], "multi_valued": ["column3"]}
+    dense, keys, _, _, labels = contents(write(CLEAN.split("\n", 1)[1], "bare.csv"), **roles)
+    assert keys == ["column0", "column1", "column3"]
+    assert (dense, labels) == (contents(write(CLEAN))[0], [1, 0, 0, 1])
+
+
+@pytest.mark.parametrize("zipped", [False, True])
+@pytest.mark.parametrize(
+    "retyped", [{}, {"user": [7.0, 12.0, 7.0, 305.0], "clicked": [True, False, False, True]}]
+)
+def test_parquet_gives_the_ids_of_csv(write, tmp_path, retyped, zipped):
+    path = tmp_path / "rows.parquet"
+    pq.write_table(pa.table(COLUMNS | retyped), path)
+    if zipped:
+        path = write(gzip.compress(path.read_bytes()), "rows.parquet.gz")
+    assert contents(path, multi_valued=None) == contents(write(CLEAN))
+
+
+def test_paths_and_names_stay_text(write):
+    write(CLEAN.replace("305", "306"), "day1/it's.csv")
+    odd = write(CLEAN.replace("city", '"c.""\'); --@"').replace("user", "items"), "day[1]/it's.csv")
+    _, keys, ids, _, _ = contents(odd)
+    assert ids == contents(write(CLEAN))[2]
+    assert keys == ["c_________", "items_", "tags"]
+
+
+def test_a_quoted_cell_may_hold_the_delimiter_a_quote_and_a_line_break(write):
+    ids = contents(write(CLEAN.replace("New York", '"New, ""Old""\nYork"')))[2]
+    assert ids[1] == hash_cells(pa.array(['New, "Old"\nYork']))[0] % 4096
+
+
+def test_chunks_join_up(write, monkeypatch):
+    rows = "".join(f"{n},c{n % 7},{n}.5,{'|'.join('xyz'[: n % 4])},{n // 3000 % 2}\n" for n in range(7000))
+    text = CLEAN.splitlines()[0] + "\n" + rows
+    whole = contents(write(text), batch_size=7000)
+    monkeypatch.setattr(source, "CHUNK_CELLS", 6 * 2048)
+    assert contents(write(text, "again.csv"), batch_size=7000) == whole
+    with pytest.raises(DataError, match="row 7,001 holds 'x'"):
+        contents(write(text + "1,c,x,,1\n"))
+
+
+@pytest.mark.parametrize(
+    ("content", "options", "message"),
+    [
+        ("", {}, "rows.csv: the file is empty"),
+        ("\n \n", {}, "the file is empty"),
+        (CLEAN.splitlines()[0], {}, "a header but no rows"),
+        (CLEAN, {"label": "click"}, "no column 'click'.*'clicked'"),
+        (CLEAN, {"ignored": ["town"]}, "no column 'town'.*'city'"),
+        (CLEAN, {"label": None}, "--data.label"),
+        (CLEAN.split("\n", 1)[1], {}, "no column 'clicked'.*--data.columns"),
+        (CLEAN.split("\n", 1)[1], {"columns": "price,tags,clicked"}, "names 3 columns.*5 cells"),
+        (CLEAN, {"label": "user"}, "not binary.*'user' in data row 4 holds '305'"),
+        (CLEAN.replace(",0\n", ",1\n"), {}, "not binary.*'clicked' holds '1' in every row"),
+        (CLEAN.replace("b,0\n", "b,\n"), {}, "'clicked' in data row 3 is empty"),
+        (CLEAN, {"positive": "yes"}, "--data.positive is 'yes'"),
+        (CLEAN.replace("0.25", "#DIV/0!"), {}, "'price' in data row 2 holds '#DIV/0!'"),
+        (CLEAN.replace("0.25", "1e99"), {}, "not a finite number"),
+        (SEMICOLONS.replace("1234.5", "1.234").replace("0.25", "2"), {}, "'1.234'.*--data.decimal"),
+        (CLEAN.replace("New York", "York, New"), {}, "extra cell.*--data.delimiter"),
+        (CLEAN.replace("New York", "York, New"), {"delimiter": ","}, "data row 2 has more cells"),
+        (CLEAN + "8,Li", {}, "data row 5 has fewer cells"),
+        (CLEAN.replace("New", '"New'), {}, "quote"),
+        (
+            CLEAN.replace(",", "\t").replace("New", '"New').replace("Lima", 'Lima"'),
+            {},
+            "quote in data row 2.*--data.quote",
+        ),
+        (CLEAN.replace(",", "::"), {}, "--data.delimiter"),
+        (CLEAN.replace("city", "User"), {}, "2 columns are called 'user'"),
+        (CLEAN, {"ignored": ["price"]}, "'price' has two roles"),
+        (CLEAN, {"ignored": "user,city,tags", "multi_valued": None}, "No column is left to embed"),
+        (CLEAN.encode("latin-1"), {}, "--data.charset"),
+        (CLEAN.encode("utf-16"), {}, "--data.charset"),
+        (gzip.compress((CLEAN + CLEAN.split("\n", 1)[1] * 3000).encode())[:-40], {}, "whole|fewer cells"),
+        (b"PAR1 cut short", {}, "file is whole"),
+        (b"PK\x03\x04", {}, "workbook"),
+    ],
+    ids=lambda value: value if isinstance(value, str) and "\n" not in value else "",
+)
+def test_a_bad_file_gets_a_message_that_names_the_cause(write, tmp_path, content, options, message):
+    with pytest.raises(DataError, match=message):
+        contents(write(content), **options)
+    assert not list(tmp_path.glob("cache/**/partial"))
+
+
+def test_the_positive_class_is_the_rarer_word_unless_named(write):
+    path = write("user,outcome\na,stayed\nb,left\nc,stayed\n")
+    assert TabularData(path, "outcome").encoding.classes == ["stayed", "left"]
+    assert TabularData(path, "outcome", positive="Stayed").encoding.classes == ["left", "stayed"]
+
+
+def test_a_file_is_encoded_once_and_again_when_it_changes(write, tmp_path):
+    path = write(CLEAN)
+    before = contents(path)
+    [records] = tmp_path.glob("cache/**/records")
+    written = records.stat().st_mtime_ns
+    data = TabularData(path, **ROLES)
+    data.setup("fit")
+    data.setup("predict")
+    assert [file.stat().st_mtime_ns for file in tmp_path.glob("cache/**/records")] == [written]
+
+    write(CLEAN.replace("Lima", "Cusco"))
+    assert contents(path) != before
+    assert len(list(tmp_path.glob("cache/**/records"))) == 1
+
+
+@pytest.mark.parametrize(
+    ("content", "options"),
+    [
+        ("tags,extra,price,city,user\nc|a|b,x,-3,Lima,305\n", {}),
+        ("305,Lima,-3,c|a|b\n", {"columns": "user,city,clicked,price,tags"}),
+        ("user,city,price,tags,clicked\n305,Lima,-3,c|a|b,\n", {}),
+    ],
+)
+def test_a_file_to_score_takes_the_trained_encoding_and_needs_no_label(write, content, options):
+    trained = TabularData(write(CLEAN), **ROLES, batch_size=1)
+    *_, expected = trained.test_dataloader()
+    data = TabularData(write(content, "new.csv"), **options)
+    data.encoding = trained.encoding
+    [batch] = data.predict_dataloader()
+    assert batch.labels is None
+    assert torch.equal(batch.dense, expected.dense)
+    assert torch.equal(batch.sparse.values(), expected.sparse.values())
+
+
+def test_labels_that_the_model_does_not_know_are_refused(write):
+    other = write(CLEAN.replace(",1\n", ",2\n"), "other.csv")
+    with pytest.raises(DataError, match=r"holds '2', but the model's classes are \['0', '1'\]"):
+        TabularData(write(CLEAN), **ROLES, val_path=other).val_dataloader()
