@@ -233,3 +233,9 @@ def process_group_timeout(strategy: DDPStrategy) -> Any:
 
 def move_state_to_device(optimizers: list[torch.optim.Optimizer], device: torch.device) -> None:
     _optimizers_to_device(optimizers, device)
+
+
+def is_new_training_batch(trainer: Trainer, batch: Any) -> bool:
+    """Whether this call of ``batch_to_device`` is the training loop's, with a batch that is fresh from the loader."""
+    by_the_loop = trainer.lightning_module._current_fx_name == "batch_to_device"
+    return trainer.training and by_the_loop and batch is not None and not isinstance(batch, Transferred)
