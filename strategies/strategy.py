@@ -5,8 +5,7 @@ from typing import Any
 
 import torch
 import torch.distributed as dist
-from lightning.pytorch import LightningModule, Trainer
-from lightning.pytorch.strategies import DDPStrategy
+from lightning.pytorch import Trainer
 from lightning.pytorch.trainer.states import TrainerFn
 from lightning.pytorch.utilities import rank_zero_info
 from lightning.pytorch.utilities.types import STEP_OUTPUT
@@ -18,6 +17,7 @@ from lightning_rec.optim.split import JoinedOptimizer, declare_non_fused, parts_
 from lightning_rec.strategies import _lightning
 from lightning_rec.strategies._torchrec import take_in_backward_optimizers
 from lightning_rec.strategies.batch_parts import leaves
+from lightning_rec.strategies.checkpoints.hooks import CheckpointingStrategy
 from lightning_rec.strategies.discovery import Selection
 from lightning_rec.strategies.pipeline import Pipeline
 from lightning_rec.strategies.placement import KINDS
@@ -26,7 +26,7 @@ from lightning_rec.strategies.report import describe_plan
 from lightning_rec.strategies.sharding import Options, Sharding
 
 
-class RecShardedStrategy(DDPStrategy):
+class RecShardedStrategy(CheckpointingStrategy):
     """Shards a model's embedding tables onto fused kernels, replicates the rest with DDP, and pipelines the loop.
 
     Args:
@@ -120,6 +120,7 @@ class RecShardedStrategy(DDPStrategy):
         self.setup_precision_plugin()
         if fitting:
             _lightning.move_state_to_device(self.optimizers, self.root_device)
+        self._finish_setup()
 
     @override
     def setup_optimizers(self, trainer: Trainer) -> None:
@@ -153,11 +154,6 @@ class RecShardedStrategy(DDPStrategy):
                 _lightning.broadcast_dense_state(module)
         finally:
             vars(module)["_ddp_params_and_buffers_to_ignore"] = users
-
-    @property
-    def _module(self) -> LightningModule:
-        assert self.lightning_module is not None
-        return self.lightning_module
 
     @override
     def batch_to_device(self, batch: Any, device: torch.device | None = None, dataloader_idx: int = 0) -> Any:

@@ -1,0 +1,151 @@
+"""The checkpoint hooks of the strategy."""
+
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from lightning.pytorch import LightningModule
+from lightning.pytorch.plugins import TorchCheckpointIO
+from lightning.pytorch.strategies import DDPStrategy
+from torch import Tensor
+from torch.optim import Optimizer
+from typing_extensions import override
+
+from lightning_rec.strategies import _lightning
+from lightning_rec.strategies.checkpoints import atomic, optimizers, storage
+from lightning_rec.strategies.checkpoints.manifest import FORMAT, KEY, require_known_format
+from lightning_rec.strategies.ranks import Ranks
+from lightning_rec.strategies.sharding import Sharding
+
+_SAVER = "RecShardedStrategy on several ranks"
+
+
+class CheckpointingStrategy(DDPStrategy):
+    """Lightning restores a model before ``setup``, when the tables have no place yet. Its hooks keep that order, and
+    only the copying of the weights waits for the end of ``setup``."""
+
+    _ranks: Ranks
+    _sharding: Sharding | None = None
+    _before_setup = False
+    _waiting_weights: tuple[Mapping[str, Any], bool] | None = None
+    _opened = ""
+
+    @property
+    def _module(self) -> LightningModule:
+        assert self.lightning_module is not None
+        return self.lightning_module
+
+    @property
+    def _plain_io(self) -> bool:
+        return type(self.checkpoint_io) is TorchCheckpointIO
+
+    @override
+    def setup_environment(self) -> None:
+        super().setup_environment()
+        self._before_setup, self._waiting_weights = True, None
+
+    def _finish_setup(self) -> None:
+        waiting, self._waiting_weights, self._before_setup = self._waiting_weights, None, False
+        if waiting is not None:
+            self.load_model_state_dict(*waiting)
+        if self.world_size > 1 and self.optimizers:
+            # Better now than after the first epoch.
+            for callback in self._module.trainer.checkpoint_callbacks:
+                self._shared_path(getattr(callback, "dirpath", None) or ".")
+
+    def _shared_path(self, path: str | Path) -> Path:
+        if not self._plain_io:
+            raise ValueError(
+                f"{_SAVER} cannot save through {type(self.checkpoint_io).__name__}, because every rank writes "
+                "its own shards. Remove that plugin."
+            )
+        return storage.local_path(path, _SAVER)
+
+    @override
+    def optimizer_state(self, optimizer: Optimizer) -> dict[str, Tensor]:
+        tables = self._sharding.tables if self._sharding else []
+        return optimizers.describe_state(super().optimizer_state(optimizer), optimizer, tables)
+
+    @override
+    def save_checkpoint(
+        self, checkpoint: dict[str, Any], filepath: str | Path, storage_options: Any | None = None
+    ) -> None:
+        tables = self._sharding.fused if self._sharding else []
+        ours: dict[str, Any] = {"format": FORMAT, "seeds": {table.path: table.local.seed for table in tables}}
+        if "optimizer_states" in checkpoint:
+            ours["parameter_names"] = [optimizers.parameter_names(o, self._module) for o in self.optimizers]
+        checkpoint = {**checkpoint, KEY: ours}
+        if self.world_size == 1 or not hasattr(self, "_ranks"):
+            if self._plain_io and storage_options is None and storage.is_local(filepath):
+                storage.save_file(lambda _: checkpoint, storage.local_path(filepath, _SAVER))
+            else:
+                super().save_checkpoint(checkpoint, filepath, storage_options)
+            return
+        if storage_options is not None:
+            raise TypeError(f"{_SAVER} takes no `storage_options`. Leave them out.")
+        path = self._shared_path(filepath)
+        loaders = checkpoint.get("loops", {}).get("fit_loop", {}).get("state_dict", {}).get("combined_loader")
+        everyones = self._ranks.gather(loaders)
+        if all(everyones):
+            ours["loaders"] = everyones
+        storage.save_directory(checkpoint, path, self._ranks)
+
+    @override
+    def remove_checkpoint(self, filepath: str | Path) -> None:
+        if not (self._plain_io and storage.is_local(filepath)):
+            super().remove_checkpoint(filepath)
+        elif self.is_global_zero:
+            atomic.remove(storage.local_path(filepath, _SAVER))
+
+    @override
+    def load_checkpoint(
+        self, checkpoint_path: str | Path, weights_only: bool | None = None
+    ) -> dict[str, Any]:
+        self._opened = str(checkpoint_path)
+        path = storage.local_path(checkpoint_path, _SAVER) if storage.is_local(checkpoint_path) else None
+        if path is not None and (self._plain_io or path.is_dir()):
+            ranks = getattr(self, "_ranks", None) or Ranks(self.root_device)
+            checkpoint = storage.load(path, ranks, weights_only)
+        else:
+            checkpoint = super().load_checkpoint(checkpoint_path, weights_only)
+        ours = checkpoint.get(KEY, {"format": FORMAT})
+        require_known_format(checkpoint_path, ours["format"])
+        if len(ours.get("loaders", ())) == self.world_size and "loops" in checkpoint:
+            checkpoint["loops"]["fit_loop"]["state_dict"]["combined_loader"] = ours["loaders"][
+                self.global_rank
+            ]
+        return checkpoint
+
+    @override
+    def load_model_state_dict(self, checkpoint: Mapping[str, Any], strict: bool = True) -> None:
+        if self._before_setup:
+            self._waiting_weights = checkpoint, strict
+            return
+        tables = self._sharding.tables if self._sharding else []
+        for table in tables:
+            saved = checkpoint["state_dict"].get(table.path)
+            if saved is not None and tuple(saved.shape) != (table.rows, table.width):
+                raise ValueError(
+                    f"Table '{table.name}' is {table.rows} x {table.width}, but in the checkpoint {self._opened} it "
+                    f"is {' x '.join(map(str, saved.shape))}. Build the model with the sizes that it was saved with."
+                )
+        super().load_model_state_dict(checkpoint, strict)
+        seeds = checkpoint.get(KEY, {}).get("seeds", {})
+        for table in tables:
+            table.local.seed = seeds.get(table.path, table.local.seed)
+
+    @override
+    def load_optimizer_state_dict(self, checkpoint: Mapping[str, Any]) -> None:
+        assert self._sharding is not None
+        saved_names = dict(enumerate(checkpoint.get(KEY, {}).get("parameter_names", [])))
+        for index, (optimizer, saved) in enumerate(
+            zip(self.optimizers, checkpoint["optimizer_states"], strict=False)
+        ):
+            names = optimizers.parameter_names(optimizer, self._module)
+            try:
+                optimizers.load_state(optimizer, saved, saved_names.get(index), names, self._sharding)
+            except ValueError as error:
+                raise ValueError(
+                    f"The optimizer in the checkpoint {self._opened} does not fit: {error}."
+                ) from error
+        _lightning.move_state_to_device(self.optimizers, self.root_device)

@@ -1,0 +1,130 @@
+"""Optimizer state on its way into a checkpoint and out of it, matched to parameters by name."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.optim import Optimizer
+from torch.utils._pytree import tree_map_only
+
+from lightning_rec.strategies.rules import STATE_NAMES, fused_step, state_width
+from lightning_rec.strategies.sharding import Sharding
+from lightning_rec.strategies.tables import ShardedTable
+from lightning_rec.strategies.updates import steps_taken, uses
+
+Names = list[list[str]]
+"""Of the parameters in each of an optimizer's groups."""
+
+
+def _parameters(optimizer: Optimizer) -> list[Tensor]:
+    return [parameter for group in optimizer.param_groups for parameter in group["params"]]
+
+
+def parameter_names(optimizer: Optimizer, model: nn.Module) -> Names:
+    names = {id(parameter): name for name, parameter in model.named_parameters()}
+    return [
+        [
+            names.get(id(p), f"(parameter {place} of group {number})")
+            for place, p in enumerate(group["params"])
+        ]
+        for number, group in enumerate(optimizer.param_groups)
+    ]
+
+
+def describe_state(
+    saved: dict[str, Any], optimizer: Optimizer, tables: Sequence[ShardedTable]
+) -> dict[str, Any]:
+    """An optimizer's state dict, with each shard's state marked as a part of its table's."""
+    sharded = {id(table.parameter): table for table in tables if not table.whole}
+    if not sharded or not saved:
+        return saved
+    state = dict(saved["state"])
+    for index, parameter in enumerate(_parameters(optimizer)):
+        if id(parameter) in sharded and index in state:
+            describe = sharded[id(parameter)].describe
+            state[index] = {
+                name: describe(value) if isinstance(value, Tensor) and value.dim() == 2 else value
+                for name, value in state[index].items()
+            }
+    return {**saved, "state": state}
+
+
+def _match(saved: Mapping[str, Any], saved_names: Names | None, names: Names) -> list[list[int]]:
+    """For each parameter of each group, its key in the saved state."""
+    keys = [list(group["params"]) for group in saved["param_groups"]]
+    if saved_names is None or [len(group) for group in saved_names] != [len(group) for group in keys]:
+        # An ordinary checkpoint, or one whose groups a hook has changed, has only positions to go by.
+        saved_names = [[""] * len(group) for group in keys]
+    remedy = (
+        "Give the optimizer the groups that it was saved with. With SplitOptimizer(non_fused_tables=...), that means "
+        "replicating and excluding the same tables"
+    )
+    group_then = {name: number for number, group in enumerate(saved_names) for name in group}
+    for number, group in enumerate(names):
+        for name in group:
+            if group_then.get(name, number) != number:
+                raise ValueError(
+                    f"'{name}' was in parameter group {group_then[name]}, and is now in group {number}. {remedy}"
+                )
+    then, now = [len(group) for group in keys], [len(group) for group in names]
+    if then != now:
+        raise ValueError(f"its groups held {then} parameters, and now hold {now}. {remedy}")
+    matched = []
+    for old_keys, old_names, new_names in zip(keys, saved_names, names, strict=True):
+        key_of, present = dict(zip(old_names, old_keys, strict=True)), set(new_names)
+        renamed = (key for key, name in zip(old_keys, old_names, strict=True) if name not in present)
+        matched.append([key_of[name] if name in key_of else next(renamed) for name in new_names])
+    return matched
+
+
+@torch.no_grad()
+def load_state(
+    optimizer: Optimizer,
+    saved: Mapping[str, Any],
+    saved_names: Names | None,
+    names: Names,
+    sharding: Sharding,
+) -> None:
+    """torch would copy the fused tables' state whole and cast it to the table's type, so that is read in place."""
+    keys = _match(saved, saved_names, names)
+    groups = [{**group, "params": own} for group, own in zip(saved["param_groups"], keys, strict=True)]
+    key_of = dict(zip(map(id, _parameters(optimizer)), (key for own in keys for key in own), strict=True))
+    rest, fused = dict(saved["state"]), {}
+    for part, group, table in uses([optimizer], sharding.fused):
+        key = key_of[id(table.parameter)]
+        saved_group = next(group for group in groups if key in group["params"])
+        fused[table] = rest.pop(key, {}), optimizer.state.get(table.parameter, {})
+        _require_fit(table, part, {**group, **saved_group}, fused[table][0])
+
+    optimizer.load_state_dict(
+        {**saved, "state": tree_map_only(Tensor, Tensor.clone, rest), "param_groups": groups}
+    )
+
+    assert sharding.updates is not None
+    for part, group, table in uses([optimizer], sharding.fused):
+        stored, present = fused[table]
+        if not present and not steps_taken(stored):
+            continue
+        optimizer.state[table.parameter] = present
+        present["step"] = steps_taken(stored)
+        tensors = sharding.updates.state(part, group, table)
+        for name, tensor in zip(STATE_NAMES[fused_step(part, group).rule], tensors, strict=True):
+            if stored.get(name) is None:
+                tensor.fill_(group.get("initial_accumulator_value", 0.0))
+            else:
+                source = stored[name].to_dense() if stored[name].is_sparse else stored[name]
+                tensor.copy_(table.local_part(source))
+
+
+def _require_fit(
+    table: ShardedTable, optimizer: Optimizer, group: dict[str, Any], stored: Mapping[str, Any]
+) -> None:
+    rule = fused_step(optimizer, group).rule
+    needed = dict.fromkeys(STATE_NAMES[rule], (table.rows, state_width(rule, table.width)))
+    found = {name: tuple(v.shape) for name, v in stored.items() if isinstance(v, Tensor) and v.dim()}
+    if steps_taken(dict(stored)) and found != needed:
+        raise ValueError(
+            f"table '{table.name}' has the state {found or 'of plain SGD'}, but {type(optimizer).__name__} needs "
+            f"{needed or 'none'}. Resume with the optimizer that it was saved with"
+        )
