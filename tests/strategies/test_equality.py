@@ -6,7 +6,6 @@ from tests import ranks
 from tests.toy import KINDS, MIXED, Reference, Toy, assert_same, fit, global_batches, this_rank, weights
 
 
-
 def check(world, nodes=1, **strategy):
     expected = Reference(Toy()).train(global_batches(world))
     assert all((expected[name] - before).abs().max() > 1e-2 for name, before in weights(Toy()).items())
