@@ -1,0 +1,127 @@
+"""Measures how far the run is from the twin, and says how far it may be."""
+
+import math
+from collections.abc import Iterable, Iterator
+from typing import NamedTuple
+
+import torch
+from lightning.pytorch import LightningModule
+from torch import Tensor
+
+from lightning_rec.callbacks._baseline.prediction import Expected
+from lightning_rec.callbacks._baseline.tables import RowTable
+from lightning_rec.callbacks._baseline.twin import Outputs
+
+_ENOUGH_FOR_A_MEAN = 100
+
+
+class Check(NamedTuple):
+    tensor: str
+    error: float
+    tolerance: float
+
+    @property
+    def passed(self) -> bool:
+        return self.error <= self.tolerance
+
+    @property
+    def severity(self) -> float:
+        return self.error / self.tolerance if self.tolerance else math.inf if self.error else 0.0
+
+
+class Tolerances(NamedTuple):
+    output: float
+    update: float
+    """Much the wider: a rounding error that takes one ReLU across zero changes a sample's whole gradient."""
+
+
+_TOLERANCES = {
+    torch.float64: Tolerances(1e-9, 1e-6),
+    torch.float32: Tolerances(1e-4, 2e-2),
+    torch.float16: Tolerances(5e-3, 0.15),
+    torch.bfloat16: Tolerances(4e-2, 0.4),
+}
+
+
+def tolerances_of(model: LightningModule, tables: Iterable[RowTable]) -> Tolerances:
+    """Those of the coarsest type that the step computes in."""
+    by_rows = {table.module.weight: table for table in tables}
+    dtypes = {by_rows[p].output_dtype if p in by_rows else p.dtype for p in model.parameters()}
+    precision = model.trainer.precision
+    dtypes |= {torch.bfloat16} if "bf16" in precision else {torch.float16} if "16" in precision else set()
+    backend = torch.backends.cuda.matmul if model.device.type == "cuda" else torch.backends.mkldnn.matmul  # type: ignore[attr-defined]
+    # TF32 has the ten bits of fp16.
+    dtypes.add({"tf32": torch.float16, "bf16": torch.bfloat16}.get(backend.fp32_precision, torch.float64))
+    return max(_TOLERANCES[dtype] for dtype in dtypes if dtype in _TOLERANCES)
+
+
+def check_outputs(run: Outputs, twin: Outputs, tolerance: float) -> Iterator[Check]:
+    for name, expected in twin.items():
+        # DDP reaches `training_step` through `forward`, so the run may have one more output of that.
+        actual = run.get(name, [])[: len(expected)]
+        if len(actual) < len(expected):
+            yield Check(name, math.inf, tolerance)
+        elif expected:
+            yield Check(name, max(map(output_error, actual, expected)), tolerance)
+
+
+def output_error(actual: Tensor, expected: Tensor) -> float:
+    """The largest difference, over the largest value. Values that nearly cancel get no tighter than 0.01 does."""
+    if actual.shape != expected.shape:
+        return math.inf
+    if not expected.numel():
+        return 0.0
+    actual, expected = actual.to_dense().double(), expected.to_dense().double()
+    difference = _where_unequal(actual - expected, actual, expected).abs().max()
+    return _number(difference / _finite(expected).abs().max().clamp(min=0.01))
+
+
+def allowance(expected: Expected, storage: torch.dtype) -> Tensor:
+    """For each element, how much storing it can change it."""
+    info = torch.finfo(storage)
+    largest = torch.maximum(expected.before.abs(), expected.after.abs()).double()
+    return 2 * info.eps * _finite(largest).clamp(min=info.tiny)
+
+
+def check_update(
+    name: str, actual: Tensor, expected: Expected, storage: torch.dtype, tolerance: float
+) -> Iterator[Check]:
+    """Compare the step's change, since against the values themselves even a wrong update is small."""
+    if actual.shape != expected.after.shape:
+        yield Check(name, math.inf, tolerance)
+        return
+    rounding, actual = allowance(expected, storage), actual.to_dense().double()
+    excess = actual - actual.clamp(expected.low - rounding, expected.high + rounding)
+    excess = _where_unequal(excess, actual, expected.after)
+    change = _finite(expected.after.double() - expected.before)
+    size = max(float(change.norm()), float(_finite(actual - expected.before).norm()))
+    yield Check(name, _number(excess.norm() / size) if excess.any() else 0.0, tolerance)
+    # Rounding errors point every way, and a wrong rate points along the update, so that direction is held tighter.
+    if change.count_nonzero() >= _ENOUGH_FOR_A_MEAN:
+        yield Check(
+            f"step size of {name}",
+            _number((excess * change).sum().abs() / change.square().sum()),
+            tolerance / 10,
+        )
+
+
+def worst(checks: Iterable[Check]) -> list[Check]:
+    """One check for each tensor, in the order of their first appearance."""
+    found: dict[str, Check] = {}
+    for check in checks:
+        if check.tensor not in found or check.severity > found[check.tensor].severity:
+            found[check.tensor] = check
+    return list(found.values())
+
+
+def _where_unequal(difference: Tensor, actual: Tensor, expected: Tensor) -> Tensor:
+    """An infinity or a NaN that the twin has too is no mismatch."""
+    return difference.masked_fill((actual == expected) | (actual.isnan() & expected.isnan()), 0.0)
+
+
+def _finite(tensor: Tensor) -> Tensor:
+    return tensor.nan_to_num(0.0, 0.0, 0.0)
+
+
+def _number(error: Tensor) -> float:
+    return math.inf if error.isnan() else float(error)

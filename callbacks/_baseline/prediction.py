@@ -1,0 +1,212 @@
+"""Works out, with plain torch optimizers, what the run's optimizer step should make of the weights and the state."""
+
+import math
+from collections import defaultdict
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.optim import SGD, Adagrad, Adam, Optimizer
+
+from lightning_rec.callbacks._baseline.copying import RandomState, copy_of, plain_optimizer
+from lightning_rec.callbacks._baseline.tables import RowTable
+from lightning_rec.callbacks._baseline.twin import Twin
+from lightning_rec.optim.split import parts_of
+from lightning_rec.strategies.updates import steps_taken
+
+
+@dataclass
+class Expected:
+    """A tensor before and after the twin's update, and the range that rounding errors in the gradient allow."""
+
+    before: Tensor
+    after: Tensor
+    low: Tensor
+    high: Tensor
+
+
+@dataclass
+class Slot:
+    """A parameter of the run with the twin's copy, which for a `RowTable` has only the rows in ``ids``."""
+
+    name: str
+    source: Tensor
+    weight: Tensor
+    table: RowTable | None = None
+    ids: Tensor | None = None
+    looked_up: Tensor | None = None
+
+    def read(self, state: Tensor | None = None) -> Tensor:
+        """The run's present values, or those of one of its state tensors. Collective."""
+        if self.table is None or self.ids is None:
+            return self.source.detach() if state is None else state
+        return self.table.read(self.ids, state)
+
+    def read_state(self, optimizer: Optimizer) -> dict[str, Any]:
+        state = optimizer.state.get(self.source, {})
+        return {key: self.read(value) if _is_array(value) else value for key, value in sorted(state.items())}
+
+
+class Prediction:
+    """Made after the run's backward and before its update. Collective."""
+
+    def __init__(self, twin: Twin, optimizer: Optimizer, gradient_error: float) -> None:
+        self._twin, self._optimizer = twin, optimizer
+        self.slots = [*self._dense_slots(), *map(self._table_slot, twin.tables)]
+        self._states = {slot.source: slot.read_state(optimizer) for slot in self.slots}
+        with RandomState(twin.world.device).replayed(), twin.isolated():
+            with twin.stopwatch.switched(True):
+                self._settings = self._finish_gradients()
+            results = self._step(lambda slot: 0.0, timed=True)
+            self.expected = {
+                key: Expected(before, after, after, after) for key, (before, after) in results.items()
+            }
+            """By the parameter's name, and the name of the state, which is None for the weight."""
+            # Adam and Adagrad move a weight by the sign of its gradient, even where the gradient is rounding error.
+            spread = self._spread(gradient_error)
+            for sign in (-1, 1):
+                for key, (_, after) in self._step(lambda slot, sign=sign: sign * spread[slot.name]).items():  # type: ignore[misc]
+                    entry = self.expected[key]
+                    entry.low, entry.high = torch.minimum(entry.low, after), torch.maximum(entry.high, after)
+
+    def _dense_slots(self) -> Iterator[Slot]:
+        twin, by_rows = self._twin, {table.module.weight for table in self._twin.tables}
+        slots = [
+            Slot(name, source, twin.weights[source])
+            for name, source in twin.run_model.named_parameters()
+            if source in twin.weights and source not in by_rows
+        ]
+        everyones = twin.world.gather([slot.weight.grad is not None for slot in slots])
+        for slot, *has_gradient in zip(slots, *everyones, strict=True):
+            if any(has_gradient):
+                grad = slot.weight.grad
+                with twin.stopwatch.switched(True):
+                    slot.weight.grad = twin.world.sum(torch.zeros_like(slot.weight) if grad is None else grad)
+            yield slot
+
+    def _table_slot(self, table: RowTable) -> Slot:
+        ids, looked_up, gradient = table.take_gradient()
+        weight = nn.Parameter(table.read(ids), table.module.weight.requires_grad)
+        weight.grad = gradient
+        self._twin.model.get_submodule(table.name).weight = weight
+        return Slot(f"{table.name}.weight", table.module.weight, weight, table, ids, looked_up)
+
+    def _finish_gradients(self) -> Optimizer | None:
+        """Average, unscale and clip, through the model's own hooks. Returns None if the scaler would skip the step."""
+        twin, model, trainer = self._twin, self._twin.model, self._twin.run_model.trainer
+        grads = [slot.weight.grad for slot in self.slots if slot.weight.grad is not None]
+        for grad in grads:
+            grad.div_(twin.world.size * (twin.loss_scale or 1.0))
+        weights = {slot.source: slot.weight for slot in self.slots}
+        # A parameter of a shared module has no copy, and no gradient either.
+        others = {
+            p: nn.Parameter(torch.empty(0)) for group in self._optimizer.param_groups for p in group["params"]
+        }
+        optimizer = plain_optimizer(self._optimizer, others | weights, defaultdict(dict))
+        model.trainer.optimizers = [optimizer]
+        overflow = twin.loss_scale is not None and not all(_values(grad).isfinite().all() for grad in grads)
+        model.on_after_backward()
+        model.on_before_optimizer_step(optimizer)
+        model.configure_gradient_clipping(
+            optimizer, trainer.gradient_clip_val, trainer.gradient_clip_algorithm
+        )
+        return None if overflow else optimizer
+
+    def _spread(self, gradient_error: float) -> Mapping[str, float]:
+        sizes = {slot.name: _typical_size(slot) for slot in self.slots}
+        # Some gradients, such as that of a bias before a normalization, are nothing but the others' rounding errors.
+        floor = max((sizes[slot.name] for slot in self.slots if slot.table is None), default=0.0) / 10
+        return {s.name: gradient_error * max(sizes[s.name], 0.0 if s.table else floor) for s in self.slots}
+
+    def _step(
+        self, shift: Callable[[Slot], float], timed: bool = False
+    ) -> dict[tuple[str, str | None], tuple[Tensor, Tensor]]:
+        """Each tensor before and after a step on copies, with a number added to each gradient."""
+        weights: dict[Tensor, Tensor] = {
+            slot.weight: nn.Parameter(slot.weight.detach().clone()) for slot in self.slots
+        }
+        state: dict[Tensor, Any] = defaultdict(dict)
+        for slot in self.slots:
+            weights[slot.weight].grad = _shifted(slot, shift(slot))
+            state[weights[slot.weight]] = copy_of(self._states[slot.source])
+        if self._settings is not None:
+            others = {p: p for group in self._settings.param_groups for p in group["params"]}
+            optimizer = plain_optimizer(self._settings, others | weights, state)
+            tables = {weights[slot.weight]: slot for slot in self.slots if slot.table and slot.table.lazy}
+            for part in parts_of([optimizer]):
+                _follow_the_rule_of_rows(part, tables)
+            with self._twin.stopwatch.switched(timed):
+                optimizer.step()
+        results: dict[tuple[str, str | None], tuple[Tensor, Tensor]] = {}
+        for slot in self.slots:
+            weight, old = weights[slot.weight], self._states[slot.source]
+            results[slot.name, None] = _kept(slot, slot.weight.detach(), weight.detach())
+            for key, after in state[weight].items():
+                if _is_array(after):
+                    before = (
+                        old[key].to_dense().clone()
+                        if _is_array(old.get(key))
+                        else torch.zeros_like(after.to_dense())
+                    )
+                    results[slot.name, key] = _kept(slot, before, after.to_dense())
+        return results
+
+
+def _follow_the_rule_of_rows(optimizer: Optimizer, tables: Mapping[Tensor, Slot]) -> None:
+    """Give each table that is updated by rows a group of its own, and set it up as the run's rule demands."""
+    groups = []
+    for group in optimizer.param_groups:
+        groups.append({**group, "params": [weight for weight in group["params"] if weight not in tables]})
+        for weight in (weight for weight in group["params"] if weight in tables and weight.grad is not None):
+            state, own = optimizer.state[weight], {**group, "params": [weight]}
+            groups.append(own)
+            own.update({name: False for name in ("foreach", "fused", "capturable") if name in own})
+            taken = steps_taken(state)
+            if isinstance(optimizer, Adam):
+                # SparseAdam adds eps before the bias correction, and Adam after it.
+                own["eps"] = group["eps"] / math.sqrt(1 - float(group["betas"][1]) ** (taken + 1))
+            elif isinstance(optimizer, SGD) and not taken:
+                state.pop("momentum_buffer", None)
+            elif isinstance(optimizer, Adagrad) and not state:
+                state.update(
+                    step=torch.tensor(0.0), sum=torch.full_like(weight, group["initial_accumulator_value"])
+                )
+            elif isinstance(optimizer, torch.optim.SparseAdam):
+                weight.grad = weight.grad.to_sparse(1)
+    optimizer.param_groups = groups
+
+
+def _kept(slot: Slot, before: Tensor, after: Tensor) -> tuple[Tensor, Tensor]:
+    if slot.table is None or slot.looked_up is None or not slot.table.lazy:
+        return before, after
+    return before, after.where(slot.looked_up[:, None], before)
+
+
+def _shifted(slot: Slot, shift: float) -> Tensor | None:
+    grad = slot.weight.grad
+    if grad is None:
+        return None
+    if grad.is_sparse:
+        grad = grad.coalesce().clone()
+        grad.values().add_(shift)
+        return grad
+    return grad + (shift if slot.looked_up is None else (shift * slot.looked_up[:, None]).to(grad.dtype))
+
+
+def _typical_size(slot: Slot) -> float:
+    """The root mean square of the gradient's elements that are not zero."""
+    if slot.weight.grad is None:
+        return 0.0
+    values = _values(slot.weight.grad).abs().double()
+    size = float(values.norm()) / math.sqrt(max(int(values.count_nonzero()), 1))
+    return size if math.isfinite(size) else 0.0
+
+
+def _values(grad: Tensor) -> Tensor:
+    return grad.coalesce().values() if grad.is_sparse else grad
+
+
+def _is_array(value: Any) -> bool:
+    return isinstance(value, Tensor) and value.dim() > 0 and value.is_floating_point()

@@ -1,0 +1,168 @@
+"""Runs the batches of one optimizer step through an eager, unsharded copy of the model.
+
+The twin starts every optimizer step from the run's own weights and state. So rounding errors never add up, a mismatch
+shows in the step that caused it, and a table costs only the rows of that step.
+"""
+
+import time
+from collections import defaultdict
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import ExitStack, contextmanager
+from functools import partial
+from typing import Any
+
+import torch
+from lightning.pytorch import LightningModule
+from torch import Tensor, nn
+from torch.nn.modules.module import register_module_forward_pre_hook
+from torchmetrics import Metric, MetricCollection
+
+from lightning_rec.callbacks._baseline.copying import RandomState, copy_of, copy_of_parameter, plain_copy
+from lightning_rec.callbacks._baseline.tables import RowTable
+from lightning_rec.callbacks._baseline.world import World
+
+Outputs = dict[str, list[Tensor]]
+
+
+class Stopwatch:
+    def __init__(self, device: torch.device) -> None:
+        self.seconds = 0.0
+        self._device = device
+        self._since: float | None = None
+
+    def switch(self, on: bool) -> bool:
+        """Start or stop, once the device has caught up. Returns whether it was running."""
+        torch.get_device_module(self._device).synchronize(
+            *([] if self._device.type == "cpu" else [self._device])
+        )
+        now, since = time.perf_counter(), self._since
+        self.seconds += 0.0 if since is None else now - since
+        self._since = now if on else None
+        return since is not None
+
+    @contextmanager
+    def switched(self, on: bool) -> Iterator[None]:
+        was_on = self.switch(on)
+        try:
+            yield
+        finally:
+            self.switch(was_on)
+
+
+class Twin:
+    """For each batch: `take` before the run's step, and `run` after it, while the weights are still the same."""
+
+    model: LightningModule
+
+    def __init__(
+        self, run: LightningModule, tables: Sequence[RowTable], world: World, share: Sequence[str]
+    ) -> None:
+        self.run_model, self.world, self._share = run, world, share
+        self.stopwatch = Stopwatch(world.device)
+        shared = {
+            part for value in self._shared() if isinstance(value, nn.Module) for part in value.modules()
+        }
+        self._private_modules = set(run.modules()) - shared
+        self.tables = [table for table in tables if table.module not in shared]
+        self.weights: dict[Tensor, Tensor] = {table.module.weight: table.stand_in() for table in self.tables}
+        """By the run's parameter. They last for the whole optimizer step, and gather its gradients."""
+        for module in self._private_modules:
+            for weight in module.parameters(recurse=False):
+                if weight not in self.weights:
+                    self.weights[weight] = copy_of_parameter(weight)
+        scaler = getattr(run.trainer.precision_plugin, "scaler", None)
+        self.loss_scale: float | None = (
+            scaler.get_scale() if scaler is not None and scaler.is_enabled() else None
+        )
+        self.draws_alike = True
+
+    def _shared(self) -> list[Any]:
+        return [getattr(self.run_model, name) for name in self._share]
+
+    def copy_model(self) -> None:
+        """Anew for each batch, which carries over whatever hooks and callbacks have set on the model."""
+        self.model = plain_copy(self.run_model, self.weights, self._shared())
+        for table in self.tables:
+            vars(self.model.get_submodule(table.name))["forward"] = partial(self._look_up, table)
+
+    def take(self, args: Sequence[Any]) -> None:
+        self.copy_model()
+        self._args, self._random_state = copy_of(args), RandomState(self.world.device)
+
+    def run(self, watch_modules: bool) -> Outputs:
+        """Forward and backward, with the random numbers that the run had."""
+        trainer, after_run = self.run_model.trainer, RandomState(self.world.device)
+        with self._random_state.replayed(), self.isolated(), self.stopwatch.switched(True):
+            with (
+                watching(self.model, watch_modules) as outputs,
+                trainer.precision_plugin.train_step_context(),
+            ):
+                returned = self.model.training_step(*self._args)
+            self.draws_alike &= after_run.torch_matches(RandomState(self.world.device))
+            loss = returned.get("loss") if isinstance(returned, Mapping) else returned
+            if loss is not None:
+                self.model.backward(loss / trainer.accumulate_grad_batches * (self.loss_scale or 1.0))
+        return outputs | outputs_of(returned, self.model)
+
+    @contextmanager
+    def isolated(self) -> Iterator[None]:
+        def refuse(module: nn.Module, args: Any) -> None:
+            if module in self._private_modules:
+                raise RuntimeError(
+                    f"BaselineComparison's twin called the run's own {type(module).__name__}, through a lambda or a "
+                    "global that a copy cannot replace. Reach the module through a method of the model instead."
+                )
+
+        with torch.compiler.set_stance("force_eager"), register_module_forward_pre_hook(refuse):
+            yield
+
+    def _look_up(
+        self,
+        table: RowTable,
+        input: Tensor,
+        offsets: Tensor | None = None,
+        per_sample_weights: Tensor | None = None,
+    ) -> Tensor:
+        # A real baseline would have the rows at hand.
+        with self.stopwatch.switched(False):
+            fetched = table.fetch(input)
+        return table.look_up(*fetched, offsets, per_sample_weights)
+
+
+@contextmanager
+def watching(model: nn.Module, enabled: bool) -> Iterator[Outputs]:
+    """Collect the outputs of the model's children and of its ``forward``, in the order in which they come."""
+    outputs: Outputs = defaultdict(list)
+
+    def keep(name: str, module: nn.Module, args: Any, output: Any) -> None:
+        if not torch.compiler.is_compiling():
+            outputs[name] += _floats(output)
+
+    with ExitStack() as hooks:
+        named = [("output of forward", model), *((f"output of '{n}'", m) for n, m in _children(model))]
+        for name, module in named if enabled else ():
+            hooks.enter_context(module.register_forward_hook(partial(keep, name)))
+        yield outputs
+
+
+def outputs_of(returned: Any, model: nn.Module) -> Outputs:
+    """What ``training_step`` returned, and the buffers that it left."""
+    entries = returned if isinstance(returned, Mapping) else {"loss": returned}
+    outputs = {key if key == "loss" else f"output '{key}'": _floats(value) for key, value in entries.items()}
+    return outputs | {f"buffer '{name}'": _floats(buffer) for name, buffer in model.named_buffers()}
+
+
+def _children(module: nn.Module, prefix: str = "") -> Iterator[tuple[str, nn.Module]]:
+    for name, child in module.named_children():
+        if isinstance(child, Metric | MetricCollection | torch.jit.ScriptModule):
+            continue
+        if isinstance(child, nn.ModuleList | nn.ModuleDict):
+            yield from _children(child, f"{prefix}{name}.")
+        else:
+            yield f"{prefix}{name}", child
+
+
+def _floats(value: Any) -> list[Tensor]:
+    """Integers, such as predicted classes, are left out, because the smallest rounding error can change one."""
+    leaves = torch.utils._pytree.tree_leaves(value)
+    return [leaf.detach().clone() for leaf in leaves if isinstance(leaf, Tensor) and leaf.is_floating_point()]
