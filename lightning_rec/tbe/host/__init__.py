@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from functools import cache
 from importlib.util import find_spec
 from itertools import accumulate
+from operator import mul
 
 import torch
 from torch import Tensor
@@ -106,17 +107,19 @@ def update(
     expected = [len(tables) * count for count in (per_table, len(Coefficients._fields) + 1, 3)]
     if (given := [len(states), len(coefficients), len(noise)]) != expected:
         raise ValueError(f"Expected {expected} states, coefficients and noise values, but got {given}.")
-    sizes = [table.shape[0] if rule == Rule.ROW_WISE_ADAGRAD else table.numel() for table in tables]
+    described = _describe_tables(tables)
+    rows, widths = described[1::3], described[2::3]
+    sizes = rows if rule == Rule.ROW_WISE_ADAGRAD else list(map(mul, rows, widths))
     addresses = [
         _address(state, "optimizer state", torch.float32, sizes[index // per_table])
         for index, state in enumerate(states)
     ]
     _reduce(
         "rec_update",
-        tables,
+        described,
         sources,
         list(zip(ids, offsets, weights, grads, strict=True)),
-        _STORAGE.get(tables[0].dtype, 0),
+        _STORAGE[tables[0].dtype],
         rule,
         array("q", addresses),
         array("f", coefficients),
@@ -135,18 +138,18 @@ def squared_norms(
 ) -> Tensor:
     norms = torch.zeros(len(tables), dtype=torch.float64, device="cpu")
     lookups = list(zip(ids, offsets, weights, grads, strict=True))
-    _reduce("rec_squared_norms", tables, sources, lookups, norms.data_ptr())
+    _reduce("rec_squared_norms", _describe_tables(tables), sources, lookups, norms.data_ptr())
     return norms
 
 
 def _reduce(
     function: str,
-    tables: Sequence[Tensor],
+    tables: "array[int]",
     sources: Sequence[int],
     lookups: Sequence[tuple[Tensor, Tensor, Tensor | None, Tensor]],
     *arguments: "int | array[int] | array[float]",
 ) -> None:
-    described = _describe_tables(tables)
+    widths = tables[2::3]
     owners, positions, poolings, columns = (sources[field::4] for field in range(4))
     words: list[int] = []
     first = 0
@@ -154,7 +157,7 @@ def _reduce(
         end = first + owners.count(index)
         batch = _batch(offsets, end - first)
         rows = ids.numel() if poolings[first] == _UNPOOLED else batch
-        used = (columns[f] + described[3 * positions[f] + 2] for f in range(first, end) if positions[f] >= 0)
+        used = [columns[f] + widths[positions[f]] for f in range(first, end) if positions[f] >= 0]
         width = max(used, default=0)
         if grad.dim() != 2 or grad.shape[0] != rows or grad.shape[1] < width:
             raise ValueError(
@@ -162,13 +165,17 @@ def _reduce(
             )
         words += _describe_lookup(ids, offsets, weights, grad, batch)
         first = end
-    common = described, len(tables), array("q", words), array("q", sources), first, torch.get_num_threads()
+    common = tables, len(widths), array("q", words), array("q", sources), first, torch.get_num_threads()
     if _call(function, *common, *arguments) == _BAD_OFFSETS:
         raise ValueError("The offsets of a lookup do not fit its ids. Do not change a batch before the step.")
 
 
 def _address(tensor: Tensor, name: str, dtype: torch.dtype, size: int | None = None) -> int:
-    if tensor.dtype is not dtype or not tensor.is_contiguous() or size not in (None, tensor.numel()):
+    if (
+        tensor.dtype is not dtype
+        or not tensor.is_contiguous()
+        or (size is not None and size != tensor.numel())
+    ):
         count = "" if size is None else f" of {size} elements"
         raise ValueError(
             f"Expected the {name} as a contiguous {dtype} tensor{count}, but got {tensor.dtype} "
@@ -183,8 +190,11 @@ def _describe_tables(tables: Sequence[Tensor]) -> "array[int]":
     if dtype not in _STORAGE:
         raise ValueError(f"A table is {dtype}. Store tables as float32, float16 or bfloat16.")
     for table in tables:
+        # Spelled out, since a call for each table is felt beside a kernel of a millisecond.
+        if table.dtype is not dtype or not table.is_contiguous():
+            raise ValueError(f"The tables of one call must be contiguous and all {dtype}, but one is not.")
         rows, width = table.shape
-        words += (_address(table, "table", dtype), rows, width)
+        words += (table.data_ptr(), rows, width)
     return array("q", words)
 
 

@@ -39,8 +39,9 @@ bool pool(const Lookup& lookup, const Table& table, Pooling pooling, const Task&
   };
   float* const output = lookup.values + task.column + first;
   for (int64_t bag = task.first_bag; bag < end_bag; ++bag) {
-    const int64_t end = offsets[bag + 1], length = end - i;
+    const int64_t end = offsets[bag + 1];
     if (end < i || end > stop) return false;
+    const int64_t length = end - i;
     if (pooling == kUnpooled) {
       for (; i < end; ++i) {
         Sum<kVectors> row;
