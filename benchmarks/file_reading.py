@@ -100,12 +100,13 @@ def main():
     parser.add_argument("--steps", type=int, default=128, help="steps in a turn; 64 use up a shuffle window")
     parser.add_argument("--rounds", type=int, default=3)
     parser.add_argument("--device", default="cpu", choices=["cpu", "cuda"])
-    parser.add_argument("--folder", type=Path, help="keeps the generated file for the next run")
+    parser.add_argument("--folder", type=Path, help="keeps the file, and its encoded form, for the next run")
     args = parser.parse_args()
     torch.set_num_threads(2)
 
     with tempfile.TemporaryDirectory() as scratch:
-        path = (args.folder or Path(scratch)) / f"criteo-{args.rows}.tsv"
+        folder = args.folder or Path(scratch)
+        path = folder / f"criteo-{args.rows}.tsv"
         if not path.exists():
             write_criteo(path, args.rows)
         numeric = [f"column{n}" for n in range(1, DENSE + 1)]
@@ -116,12 +117,15 @@ def main():
             batch_size=BATCH,
             val_fraction=0,
             max_table_rows=TABLE_ROWS,
-            cache_dir=scratch,
+            cache_dir=folder / "cache",
         )
         peak_before, started = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss, time.perf_counter()
         loader = data.train_dataloader()
         encoding_seconds = time.perf_counter() - started
         peak_growth = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss - peak_before
+        print(
+            f"{args.rows:,} rows, ready in {encoding_seconds:.1f} s, with {peak_growth / 1024:.0f} MiB more"
+        )
         loader.pin_memory = args.device == "cuda"
 
         steps = min(args.steps, len(loader))
@@ -136,16 +140,9 @@ def main():
 
     # The first round warms up.
     memory, file = (statistics.median(model.seconds[turn::2]) / steps for turn in (2, 3))
-    epoch = len(loader)
-    print(
-        f"{args.rows:,} rows; encoded once in {encoding_seconds:.1f} s, peak memory +{peak_growth / 1024:.0f} MiB"
-    )
-    print(
-        f"step from memory {memory * 1e3:.1f} ms, from the file {file * 1e3:.1f} ms: {memory / file:.0%} of the speed"
-    )
-    print(
-        f"a first epoch at that pace, with the encoding: {memory * epoch / (file * epoch + encoding_seconds):.0%}"
-    )
+    first_epoch = memory * len(loader) / (file * len(loader) + encoding_seconds)
+    print(f"a step from memory: {memory * 1e3:.1f} ms, and from the file: {file * 1e3:.1f} ms")
+    print(f"speed from the file: {memory / file:.0%}, or {first_epoch:.0%} for one epoch with the encoding")
 
 
 if __name__ == "__main__":

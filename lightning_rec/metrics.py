@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 from torchmetrics import Metric
-from torchmetrics.utilities import rank_zero_warn
+from torchmetrics.utilities.prints import rank_zero_warn
 from typing_extensions import override
 
 _BINS = 2**16
@@ -40,4 +40,5 @@ class StreamingAUROC(Metric):
                 "The rows evaluated all have one label, so they have no AUC. Is the file sorted by label?"
             )
         # Within a bin, half of the pairs count as ordered.
-        return ((positives * (negatives.cumsum(0) - negatives / 2)).sum() / pairs).float()
+        ordered: Tensor = (positives * (negatives.cumsum(0) - negatives / 2)).sum()
+        return ordered.div(pairs).float()

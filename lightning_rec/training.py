@@ -52,7 +52,7 @@ class RankerCLI(LightningCLI):
             seed_everything_default=0,
             parser_kwargs={"prog": "lightning-rec"},
             save_config_kwargs={"overwrite": True},
-            # The tables do not exist until the Trainer builds them, so the optimizer is an option of the model.
+            # The tables do not exist until the Trainer builds them, so the model makes the optimizer.
             auto_configure_optimizers=False,
         )
 
@@ -71,9 +71,7 @@ class RankerCLI(LightningCLI):
             # These described the other file.
             for name in ("val_path", "delimiter", "quote", "decimal", "charset"):
                 settings["data"].pop(name, None)
-        self.config = parser.parse_args(
-            args, namespace=parser.parse_object({subcommand: settings}, defaults=False)
-        )
+        self.config = parser.parse_args(namespace=parser.parse_object({subcommand: settings}, defaults=False))
 
     @override
     def instantiate_trainer(self, **kwargs: Any) -> Trainer:

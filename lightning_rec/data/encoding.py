@@ -74,12 +74,11 @@ class Encoding:
                 f"lightning-rec reads version {VERSION}. Use the release that trained the model."
             )
         # Whatever carried the values here may have reordered the columns.
+        numeric, categorical, multi_valued = (
+            dict(sorted(saved[role].items())) for role in ("numeric", "categorical", "multi_valued")
+        )
         return cls(
-            **{
-                name: dict(sorted(value.items())) if isinstance(value, dict) else value
-                for name, value in saved.items()
-                if name != "version"
-            }
+            saved["label"], saved["classes"], numeric, categorical, multi_valued, saved["value_separator"]
         )
 
 

@@ -74,7 +74,8 @@ class BatchBuilder:
 def _bag_hashes(rows: Rows, position: int) -> NDArray[np.uint32]:
     starts, lengths = rows.records["bag_starts"][:, position], rows.records["bag_lengths"][:, position]
     shifts = np.repeat(starts - (np.cumsum(lengths) - lengths), lengths)
-    return rows.bags[position].take(shifts + np.arange(len(shifts)))
+    hashes: NDArray[np.uint32] = rows.bags[position].take(shifts + np.arange(len(shifts)))
+    return hashes
 
 
 @dataclass(eq=False)
@@ -197,4 +198,5 @@ class Loader:
 
 
 def _pinned(batch: Batch) -> Batch:
-    return Batch(*(part if part is None else part.pin_memory() for part in batch))
+    dense, sparse, labels = batch
+    return Batch(dense.pin_memory(), sparse.pin_memory(), None if labels is None else labels.pin_memory())

@@ -1,6 +1,7 @@
 """The data module behind ``--data``."""
 
 import os
+from collections.abc import Callable
 from dataclasses import replace
 from pathlib import Path
 from typing import Literal
@@ -127,13 +128,13 @@ class TabularData(LightningDataModule):
     @override
     def setup(self, stage: str) -> None:
         """Encode what this stage reads, and say what that is. Ranks on one machine share the work."""
-        loaders = {
+        loaders: dict[str, dict[str, Callable[[], object]]] = {
             "fit": {"train": self.train_dataloader, "validate": self.val_dataloader},
             "validate": {"validate": self.val_dataloader},
             "test": {"test": self.test_dataloader},
             "predict": {"predict": self.predict_dataloader},
-        }[stage]
-        made = {verb: loader for verb, make in loaders.items() if isinstance(loader := make(), Loader)}
+        }
+        made = {verb: loader for verb, make in loaders[stage].items() if isinstance(loader := make(), Loader)}
         if not made:
             raise DataError("No rows validate. Raise --data.val_fraction, or give --data.val_path.")
         summary = self._summary(made)

@@ -28,16 +28,19 @@ def results(output):
 
 
 def command(subcommand, *args, folder="."):
-    """Runs the command in this process, and gives what it printed. A warning that users would see is an error."""
+    """Runs the command in this process, and gives what it printed. A warning to the user is an error."""
     argv = ["lightning-rec", subcommand, *map(str, args), *QUIET]
     output, threads = io.StringIO(), torch.get_num_threads()
     torch.set_num_threads(1)
     try:
-        with mock.patch("sys.argv", argv), contextlib.redirect_stdout(output), contextlib.chdir(folder):
-            with warnings.catch_warnings():
-                warnings.simplefilter("error", UserWarning)
-                warnings.filterwarnings("ignore", "GPU available but not used")
-                main()
+        with (
+            mock.patch("sys.argv", argv),
+            contextlib.redirect_stdout(output),
+            contextlib.chdir(folder),
+            warnings.catch_warnings(action="error", category=UserWarning),
+        ):
+            warnings.filterwarnings("ignore", "GPU available but not used")
+            main()
     finally:
         torch.set_num_threads(threads)
     return output.getvalue()
