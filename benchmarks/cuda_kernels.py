@@ -2,9 +2,9 @@
 
     python benchmarks/cuda_kernels.py
 
-Bandwidth counts only the bytes that a perfect kernel would move through device memory. Forward: the ids, the offsets,
-each distinct row once, and the output. Update: the ids, the offsets, the gradient once, and a read and a write of each
-distinct row and its state. The update's time includes its sort.
+Bandwidth counts only the bytes that a perfect kernel would move through device memory. Forward: the ids,
+the offsets, each distinct row once, and the output. Update: the ids, the offsets, the gradient once, and a
+read and a write of each distinct row and its state. The update's time includes its sort.
 """
 
 import argparse
@@ -220,9 +220,8 @@ def main() -> None:
         parser.exit(1, "This benchmark needs a CUDA device.\n")
     torch.manual_seed(0)
     bandwidth = copy_bandwidth()
-    print(
-        f"{torch.cuda.get_device_name(DEVICE)}, torch {torch.__version__}: a copy moves {bandwidth / 1e9:.2f} TB/s"
-    )
+    name = torch.cuda.get_device_name(DEVICE)
+    print(f"{name}, torch {torch.__version__}: a copy moves {bandwidth / 1e9:.2f} TB/s")
     sections = {
         f"{TABLES} fp32 tables of {ROWS:,} rows, SGD": kernel_rows(widths, bandwidth),
         "Shares of the copy's bandwidth at width 128, bags of 20, uniform ids": optimizer_rows(bandwidth),

@@ -1,4 +1,4 @@
-"""Compiles the CUDA sources with NVRTC, which needs neither nvcc nor a driver, and keeps the results on disk."""
+"""Compiles the CUDA sources with NVRTC, which needs no nvcc and no driver, and caches the results on disk."""
 
 import hashlib
 import os
@@ -71,7 +71,7 @@ def cached_cubin(program: Program, architecture: str) -> bytes:
         _publish(path, hashlib.sha256(cubin).digest() + cubin)
     except OSError as error:
         warnings.warn(
-            f"Cannot write to {path.parent} ({error.strerror}), so every run compiles its CUDA kernels again. "
+            f"Cannot write to {path.parent} ({error.strerror}), so every run compiles its kernels again. "
             "Set XDG_CACHE_HOME to a writable folder.",
             stacklevel=1,
         )

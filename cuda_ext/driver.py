@@ -1,4 +1,4 @@
-"""Everything that touches the GPU directly: loading and launching kernels, and sending them their descriptors."""
+"""All that touches the GPU directly: loading and launching kernels, and sending them their descriptors."""
 
 import ctypes
 import struct

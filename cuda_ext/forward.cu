@@ -51,8 +51,11 @@ REC_INLINE bool refuse_stray_ids(const Arguments& a) {
 extern "C" __global__ void __launch_bounds__(kThreads, REC_BLOCKS) pool(const Arguments a) {
   if (refuse_stray_ids(a)) return;
   const unsigned blocks = a.blocks_per_feature, features = a.feature_count;
-  const Feature feature = a.features[REC_INTERLEAVE ? blockIdx.x % features : blockIdx.x / blocks];
-  const i64 first_sample = static_cast<i64>(REC_INTERLEAVE ? blockIdx.x / features : blockIdx.x % blocks) * (kGroups * kBags) + group();
+  // With short bags the output is half of the traffic, and it is written fastest in its own order. With long ones,
+  // taking one table at a time keeps more of its hot rows in L2.
+  const bool by_sample = kBags > 1;
+  const Feature feature = a.features[by_sample ? blockIdx.x % features : blockIdx.x / blocks];
+  const i64 first_sample = (by_sample ? blockIdx.x / features : blockIdx.x % blocks) * (kGroups * kBags) + group();
 
   // Positions fit 31 bits: the launcher refuses more ids.
   int begin[kBags] = {}, length[kBags] = {}, longest = 0, misfit = -1;

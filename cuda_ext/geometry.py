@@ -76,15 +76,17 @@ def row_shape(dtype: torch.dtype, width: int, alignment: int, activation_alignme
 @cache
 def forward_program(shape: RowShape, short_bags: bool, weighted: bool) -> tuple[Program, int]:
     """The program, and how many bags (or unpooled ids) one block takes."""
-    in_flight = TUNE.get("f_flight", 16) // max(4, shape.elements) or 1
-    bags, rows = (in_flight, 1) if short_bags else (1, in_flight)
+    bags, rows = (1, TUNE.get("f_rows", 4)) if not short_bags else (TUNE.get("f_bags", 4), 1)
+    if shape.elements > 4:
+        bags = max(min(bags, 2), bags // 2)
+        if shape.vector < 8:
+            rows = max(1, rows // 2)
     macros = {
         "bags": bags,
         "rows": rows,
         "weighted": int(weighted),
-        "blocks": TUNE.get("f_blocks", 2),
+        "blocks": TUNE.get("f_blocks", 4),
         "hints": TUNE.get("f_hints", 3),
-        "interleave": TUNE.get("f_interleave", 0),
     }
     return Program.of("forward.cu", threads=THREADS, **shape._asdict(), **macros), shape.groups * bags
 
@@ -105,7 +107,9 @@ def update_program(shape: RowShape, key: torch.dtype, rule: int, task: Task) -> 
         "task": int(task),
         "chunk": chunk,
         "rows": min(rows, chunk),
-        "blocks": TUNE.get("u_blocks", 2),
+        "blocks": TUNE.get("u_blocks", 4),
+        "join_blocks": TUNE.get("j_blocks", 3),
+        "join_rows": TUNE.get("j_rows", 8) // (1 if shape.elements <= 4 else 2),
         "hints": TUNE.get("u_hints", 3),
     }
     return Program.of("update.cu", threads=THREADS, key=_KEYS[key], **shape._asdict(), **macros), chunk
@@ -114,3 +118,14 @@ def update_program(shape: RowShape, key: torch.dtype, rule: int, task: Task) -> 
 @cache
 def keys_program(key: torch.dtype) -> Program:
     return Program.of("keys.cu", threads=THREADS, key=_KEYS[key])
+
+
+@cache
+def sort_plan(key: torch.dtype, bits: int) -> tuple[Program, int, int, range]:
+    """The program, the pairs in a tile, the number of digits, and each pass's shift."""
+    # A ninth bit makes a pass slower, so it is used only where it saves one.
+    digit_bits = 9 if ceil_div(bits, 9) < ceil_div(bits, 8) and TUNE.get("s_nine", 1) else 8
+    items = TUNE.get("s_items", 16) * 4 // key.itemsize
+    macros = {"items": items, "bits": digit_bits, "blocks": TUNE.get("s_blocks", 4)}
+    program = Program.of("sort.cu", threads=THREADS, key=_KEYS[key], **macros)
+    return program, THREADS * items, 2**digit_bits, range(0, bits, digit_bits)

@@ -43,14 +43,14 @@ def update(
     grads: list[Tensor],
     status: Tensor,
     keys: Tensor | None = None,
-    order: Tensor | None = None,
+    values: Tensor | None = None,
     origins: Tensor | None = None,
     first_keys: list[int] | None = None,
 ) -> None:
     """The op ``tbe_update``."""
     if not ids:
         return
-    sums = _RowSums(tables, sources, ids, offsets, weights, grads, keys, order, origins, first_keys)
+    sums = _RowSums(tables, sources, ids, offsets, weights, grads, keys, values, origins, first_keys)
     device, dtype, per_table = sums.device, tables[0].dtype, STATES[rule]
     first_scale = address(scales, "scales", torch.float32, device, len(tables))
     gate = address(status, "status", torch.int64, device, 3)
@@ -92,7 +92,7 @@ def squared_norms(
     weights: list[Tensor | None],
     grads: list[Tensor],
     keys: Tensor | None = None,
-    order: Tensor | None = None,
+    values: Tensor | None = None,
     origins: Tensor | None = None,
     first_keys: list[int] | None = None,
 ) -> Tensor:
@@ -100,7 +100,7 @@ def squared_norms(
     device = tables[0].device
     if not ids:
         return torch.zeros(len(tables), dtype=torch.float64, device=device)
-    sums = _RowSums(tables, sources, ids, offsets, weights, grads, keys, order, origins, first_keys)
+    sums = _RowSums(tables, sources, ids, offsets, weights, grads, keys, values, origins, first_keys)
     ranges = [_KEY_RANGE.pack(*key_range) for key_range in zip(sums.first_keys, sums.rows, strict=True)]
     shapes = [row_shape(torch.float32, width, 16, sums.alignment[width]) for width in sums.by_width]
     slices = max((shape.slices for shape in shapes), default=1)
@@ -133,16 +133,16 @@ class _RowSums:
         weights: list[Tensor | None],
         grads: list[Tensor],
         keys: Tensor | None,
-        order: Tensor | None,
+        values: Tensor | None,
         origins: Tensor | None,
         first_keys: list[int] | None,
     ) -> None:
         self.device = tables[0].device
         self.rows, widths = zip(*(table.shape for table in tables), strict=True)
-        if keys is None or order is None or origins is None or first_keys is None:
-            keys, order, origins = sort(list(self.rows), sources, ids, offsets, weights)
+        if keys is None or values is None or origins is None or first_keys is None:
+            keys, values, origins = sort(list(self.rows), sources, ids, offsets, weights)
             first_keys = list(accumulate(self.rows[:-1], initial=0))
-        self.keys, self.order, self.origins, self.first_keys = keys, order, origins, first_keys
+        self.keys, self.values, self.origins, self.first_keys = keys, values, origins, first_keys
         self.count = keys.numel()
 
         self.sources: list[bytes] = []
@@ -186,7 +186,7 @@ class _RowSums:
             fields = (
                 descriptors.data_ptr(),
                 descriptors.data_ptr() + len(tables) * _TABLE.size,
-                *(self.keys.data_ptr(), self.order.data_ptr(), self.origins.data_ptr()),
+                *(self.keys.data_ptr(), self.values.data_ptr(), self.origins.data_ptr()),
                 status,
                 partials.data_ptr(),
                 0 if squares is None else squares.data_ptr(),

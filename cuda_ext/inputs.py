@@ -9,7 +9,7 @@ from lightning_rec.cuda_ext.geometry import MAX_IDS
 def address(
     tensor: Tensor | None, role: str, dtype: torch.dtype, device: torch.device, size: int = -1
 ) -> int:
-    """Where a contiguous tensor starts, or 0 for none. ``size`` is the number of elements that it must have."""
+    """Where a contiguous tensor starts, or 0 for none. It must have ``size`` elements, if given."""
     if tensor is None:
         return 0
     if tensor.dtype != dtype or tensor.device != device or not tensor.is_contiguous():

@@ -1,17 +1,19 @@
 """The jagged ops that TorchRec calls on CUDA tensors, for a GPU beside the CPU build of FBGEMM.
 
-They are plain torch ops that need no host sync where the caller gives the output's size, as TorchRec does. Each has the
-arguments of FBGEMM's op of the same name. Positions are clamped, so that lengths which do not fit the ids reach the
-lookup's own check, where a device-side assertion would end the process.
+They are plain torch ops that need no host sync where the caller gives the output's size, as TorchRec does.
+Each has the arguments of FBGEMM's op of the same name. Positions are clamped, so that lengths which do not
+fit the ids reach the lookup's own check, where a device-side assertion would end the process.
 """
 
 from collections.abc import Callable
 from functools import cache
+from typing import Any
 
 import torch
 from torch import Tensor
 
 _Permuted = tuple[Tensor, Tensor, Tensor | None]
+_NEEDS_FBGEMM = "on a GPU need FBGEMM's CUDA kernels. Install fbgemm-gpu in place of fbgemm-gpu-cpu."
 
 
 def register() -> None:
@@ -101,9 +103,7 @@ def block_bucketize_sparse_features(
     keep_orig_idx_per_feature: Tensor | None = None,
 ) -> tuple[Tensor, Tensor, Tensor | None, Tensor | None, Tensor | None]:
     if block_bucketize_pos is not None or total_num_blocks is not None:
-        raise NotImplementedError(
-            "Uneven row-wise shards on a GPU need FBGEMM's CUDA kernels. Install fbgemm-gpu in place of fbgemm-gpu-cpu."
-        )
+        raise NotImplementedError(f"Uneven row-wise shards {_NEEDS_FBGEMM}")
     bag_count = len(lengths)
     offsets = asynchronous_complete_cumsum(lengths.long())
     places = torch.arange(len(indices), device=indices.device)
@@ -143,7 +143,7 @@ def permute_pooled_embs_auto_grad(
 
 def kt_regroup_arguments(
     like: Tensor, keys: list[list[str]], lengths: list[list[int]], groups: list[list[str]]
-) -> object:
+) -> Any:
     # The plan stays on the host, where permute_multi_embedding reads it.
     return torch.ops.fbgemm.kt_regroup_arguments(torch.empty(0, device="cpu"), keys, lengths, groups)
 
@@ -155,6 +155,12 @@ def permute_multi_embedding(
     for source, group, start, _, width, _ in permutes.tolist():
         groups[group].append(pooled[source][:, start : start + width])
     return [torch.cat(group, dim=1) for group in groups]
+
+
+def regroup_keyed_tensor(
+    pooled: list[Tensor], keys: list[list[str]], lengths: list[list[int]], groups: list[list[str]]
+) -> list[Tensor]:
+    return permute_multi_embedding(pooled, *kt_regroup_arguments(pooled[0], keys, lengths, groups))
 
 
 def jagged_to_padded_dense_forward(
@@ -171,9 +177,7 @@ def jagged_to_padded_dense_backward(grad: Tensor, offsets: list[Tensor], size: i
 
 def _padded_places(offsets: list[Tensor], length: int, padding: int) -> Tensor:
     if len(offsets) != 1:
-        raise NotImplementedError(
-            "Nested jagged tensors on a GPU need FBGEMM's CUDA kernels. Install fbgemm-gpu in place of fbgemm-gpu-cpu."
-        )
+        raise NotImplementedError(f"Nested jagged tensors {_NEEDS_FBGEMM}")
     places = offsets[0][:-1, None] + torch.arange(length, device=offsets[0].device)
     return places.where(places < offsets[0][1:, None], padding).clamp_(0, padding)
 
@@ -208,6 +212,7 @@ _DIFFERENTIABLE: dict[str, Callable[..., object]] = {
     "permute_multi_embedding": permute_multi_embedding,
     "permute_pooled_embs_auto_grad": permute_pooled_embs_auto_grad,
     "permute_pooled_embs_auto_grad_split": permute_pooled_embs_auto_grad,
+    "regroup_keyed_tensor": regroup_keyed_tensor,
 }
 
 

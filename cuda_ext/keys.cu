@@ -17,8 +17,9 @@ struct KeyArguments {
   const i64* offsets;
   const float* weights;
   Key* keys;
+  unsigned* values;
   Origin* origins;
-  i64 batch, bag_count, id_count, usual_length, first_unit, no_key;
+  i64 batch, bag_count, id_count, usual_length, first_id, first_unit, no_key;
 };
 
 // One thread for each id. It may run before forward's verdict is known, so wrong offsets must do no harm.
@@ -32,10 +33,14 @@ extern "C" __global__ void __launch_bounds__(kThreads) make_keys(const KeyArgume
   if (bag >= a.bag_count || !started(bag) || started(bag + 1)) bag = last_where<unsigned>(0, a.bag_count, started);
   const Feature feature = a.features[bag / static_cast<unsigned>(a.batch)];
 
+  const i64 index = a.first_id + position;
+  const unsigned unit = a.first_unit + (feature.pooling == kNone ? position : bag);
+  a.keys[index] = 0 <= id && id < feature.rows ? feature.first_key + id : a.no_key;
+  a.values[index] = a.origins ? index : unit;
+  if (!a.origins) return;
   float factor = a.weights ? __ldg(a.weights + position) : 1.0f;
   if (feature.pooling == kMean) factor /= static_cast<float>(__ldg(a.offsets + bag + 1) - __ldg(a.offsets + bag));
-  a.keys[position] = 0 <= id && id < feature.rows ? feature.first_key + id : a.no_key;
-  a.origins[position] = {static_cast<unsigned>(a.first_unit + (feature.pooling == kNone ? position : bag)), factor};
+  a.origins[index] = {unit, factor};
 }
 
 struct KeyRange {

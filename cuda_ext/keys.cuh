@@ -10,7 +10,8 @@ namespace rec {
 
 using Key = REC_KEY;
 
-// An id adds `factor` times the gradient of `unit` to its row.
+// An id adds `factor` times the gradient of `unit` to its row. The *value* that is sorted with its key is the index
+// of its Origin or, where all factors are 1 and no Origins are kept, the unit itself.
 struct alignas(8) Origin {
   unsigned unit;
   float factor;

@@ -10,10 +10,10 @@ import torch
 from torch import Tensor
 
 from lightning_rec.cuda_ext import driver
-from lightning_rec.cuda_ext.geometry import THREADS, ceil_div, keys_program
+from lightning_rec.cuda_ext.geometry import THREADS, ceil_div, keys_program, sort_plan
 from lightning_rec.cuda_ext.inputs import batch_size, check_count, lookup_addresses
 
-_UNPOOLED = 2
+_MEAN, _UNPOOLED = 1, 2
 
 
 class Source(NamedTuple):
@@ -55,13 +55,15 @@ def sort(
     offsets: list[Tensor],
     weights: list[Tensor | None],
 ) -> tuple[Tensor, Tensor, Tensor]:
-    """The op ``tbe_sort``: the sorted keys, the position that each came from, and the origin of each position."""
+    """The op ``tbe_sort``: the sorted keys, their values, and the origins, if any are needed."""
     device, no_key = ids[0].device, sum(rows)
     lookups = list(spans(sources, ids, offsets))
     *starts, count = accumulate((ids[span.lookup].numel() for span in lookups), initial=0)
     check_count(count)
     keys = torch.empty(count, dtype=torch.int32 if no_key < 2**31 else torch.int64, device=device)
-    origins = torch.empty(count, dtype=torch.int64, device=device)
+    values = torch.empty(count, dtype=torch.int32, device=device)
+    has_factors = _MEAN in sources[2::4] or any(each is not None for each in weights)
+    origins = torch.empty(count if has_factors else 0, dtype=torch.int64, device=device)
     for (lookup, features, batch, first_unit), start in zip(lookups, starts, strict=True):
         id_count, bag_count = ids[lookup].numel(), batch * len(features)
         check_count(bag_count)
@@ -73,12 +75,27 @@ def sort(
             (ceil_div(id_count, THREADS), 1),
             descriptors.data_ptr(),
             *lookup_addresses(ids[lookup], offsets[lookup], weights[lookup], device),
-            keys.data_ptr() + start * keys.itemsize,
-            origins.data_ptr() + start * origins.itemsize,
-            *(batch, bag_count, id_count, max(1, id_count // bag_count), first_unit, no_key),
+            *(keys.data_ptr(), values.data_ptr(), origins.data_ptr() if has_factors else 0),
+            *(batch, bag_count, id_count, max(1, id_count // bag_count), start, first_unit, no_key),
         )
-    keys, order = keys.sort(stable=True)
-    return keys, order, origins
+    return *sort_pairs(keys, values, no_key.bit_length()), origins
+
+
+def sort_pairs(keys: Tensor, values: Tensor, bits: int) -> tuple[Tensor, Tensor]:
+    """Launches sort.cu on keys from 0 to below ``2 ** bits``, and int32 values. Overwrites both."""
+    device, count = keys.device, keys.numel()
+    if not count:
+        return keys, values
+    program, tile, digits, shifts = sort_plan(keys.dtype, bits)
+    tiles = ceil_div(count, tile)
+    counts = torch.empty(digits, tiles + 1, dtype=torch.int32, device=device)
+    source, target = (keys, values), (torch.empty_like(keys), torch.empty_like(values))
+    for shift in shifts:
+        fields = (*(buffer.data_ptr() for buffer in (*source, *target, counts)), count, tiles, shift)
+        for kernel, blocks in (("count_digits", tiles), ("scan_counts", digits), ("scatter", tiles)):
+            driver.launch(device, program, kernel, (blocks, 1), *fields)
+        source, target = target, source
+    return source
 
 
 @lru_cache(maxsize=256)

@@ -25,7 +25,7 @@ struct Arguments {
   const Table* tables;  // By rising key. The keys of other tables are passed over.
   const Source* sources;
   const Key* keys;
-  const i64* order;
+  const unsigned* values;
   const Origin* origins;
   const i64* status;
   float* partials;
@@ -64,11 +64,11 @@ extern "C" __global__ void __launch_bounds__(kThreads, REC_BLOCKS) sum_chunks(co
     if (slot >= kGroups * kChunk) break;
     const i64 i = first_chunk * kChunk + slot;
     const Key key = key_at(a, i), next = key_at(a, i + 1), earlier = key_at(a, i - place - 1);
-    const i64 position = i < a.count ? __ldg(a.order + i) : 0;
+    const unsigned value = i < a.count ? __ldg(a.values + i) : 0;
     const int table = table_of(a, key);
     Entry entry = {nullptr, 0.0f, kSkip};
     if (table >= 0) {
-      const Origin origin = a.origins[position];
+      const Origin origin = a.origins ? a.origins[value] : Origin{value, 1.0f};
       const auto started = [&](int s) { return a.sources[s].first_unit <= origin.unit; };
       const Source source = a.sources[last_where<int>(0, a.source_count, started)];
       const Action action = next == key && place < kChunk - 1 ? kAdd : earlier == key ? kHead : next == key ? kTail : kFinish;
@@ -113,7 +113,7 @@ extern "C" __global__ void __launch_bounds__(kThreads, REC_BLOCKS) sum_chunks(co
 
 // Adds the heads of the chunks begin, begin + stride, ... before `end`.
 REC_INLINE void add_heads(const Arguments& a, Floats& sum, int begin, int end, int stride) {
-  constexpr int kInFlight = kElements > 4 ? 4 : 8;
+  constexpr int kInFlight = REC_JOIN_ROWS;
 #pragma unroll 1
   for (int chunk = begin; chunk < end; chunk += kInFlight * stride) {
     Floats heads[kInFlight];
@@ -126,7 +126,7 @@ REC_INLINE void add_heads(const Arguments& a, Floats& sum, int begin, int end, i
   }
 }
 
-extern "C" __global__ void __launch_bounds__(kThreads, 2) join_chunks(const Arguments a) {
+extern "C" __global__ void __launch_bounds__(kThreads, REC_JOIN_BLOCKS) join_chunks(const Arguments a) {
   __shared__ int long_run[2];
   __shared__ float shares[kElements][kThreads];
   if (a.status && *a.status) return;
@@ -135,10 +135,13 @@ extern "C" __global__ void __launch_bounds__(kThreads, 2) join_chunks(const Argu
   const i64 last = (chunk + 1ll) * kChunk - 1;
   const Key key = key_at(a, last), next = key_at(a, last + 1), earlier = key_at(a, last - kChunk);
   const int table = next == key && earlier != key ? table_of(a, key) : -1;
+  const i64 row = table < 0 ? 0 : key - a.tables[table].first_key;
 
   Floats sum;
+  Row loaded;
   int heads = 0;
   if (table >= 0) {
+    loaded.load(a.tables[table], row);
     sum.load<kReused>(a.partials, 2ll * chunk + 1);
     const auto reaches = [&](int distance) { return key_at(a, (static_cast<i64>(chunk) + distance) * kChunk) == key; };
     for (heads = 1; reaches(2 * heads);) heads *= 2;
@@ -163,9 +166,6 @@ extern "C" __global__ void __launch_bounds__(kThreads, 2) join_chunks(const Argu
   }
 
   if (table < 0) return;
-  const i64 row = key - a.tables[table].first_key;
-  Row loaded;
-  loaded.load(a.tables[table], row);
   loaded.finish(a.tables[table], row, sum, a.squares + last * a.squares_per_entry);
 }
 

@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from itertools import accumulate
-from typing import NamedTuple
+from typing import NamedTuple, cast
 
 import torch
 from torch import Tensor
@@ -35,10 +35,9 @@ class EarlySort:
         """Queue the sort behind the work that is on the current stream."""
         if self._stepped:
             self._useful, self._stepped = self._used, False
-        inputs = _inputs(lookup)
-        if not self._useful or any(tensor.is_inference() for tensor in inputs):
+        if not self._useful:
             return
-        layout = lookup.layout
+        layout, inputs = lookup.layout, _inputs(lookup)
         rows = [table.weight.shape[0] for table in layout.tables]
         sources: list[int] = []
         for table, mean in zip(layout.feature_tables, layout.means, strict=True):
@@ -47,21 +46,23 @@ class EarlySort:
         first_keys = dict(zip(layout.tables, accumulate(rows, initial=0), strict=False))
         lookup.prepared = _Sorted(inputs, _stamp(inputs), first_keys, tensors)
 
-    def arguments(self, gradients: Sequence[Gradient]) -> tuple[object, ...]:
-        """The trailing arguments of a gradient op, or none if it must sort for itself."""
-        lookups = {lookup for gradient in gradients for lookup in gradient.lookups}
-        alone = len(lookups) == 1
+    def ready_for(self, gradient: Gradient) -> Lookup | None:
+        """The gradient's only lookup, if that was sorted early."""
+        alone = len(gradient.lookups) == 1
         self._used, self._stepped = alone or (self._stepped and self._used), True
         if not alone:
+            return None
+        lookup = gradient.lookups[0]
+        ahead = lookup.prepared
+        return lookup if isinstance(ahead, _Sorted) and gradient.table in ahead.first_keys else None
+
+    def arguments(self, gradients: Sequence[Gradient]) -> tuple[object, ...]:
+        """The trailing arguments of a gradient op, or none if it must sort for itself."""
+        lookup, *others = {self.ready_for(gradient) for gradient in gradients}
+        if others or lookup is None:
             return ()
-        (lookup,) = lookups
-        ahead, inputs = lookup.prepared, _inputs(lookup)
-        if (
-            not isinstance(ahead, _Sorted)
-            or any(tensor.is_inference() for tensor in inputs)
-            or ahead.stamp != _stamp(inputs)
-            or not all(gradient.lookups and gradient.table in ahead.first_keys for gradient in gradients)
-        ):
+        ahead = cast(_Sorted, lookup.prepared)
+        if ahead.stamp != _stamp(_inputs(lookup)):
             return ()
         self._join(ahead.tensors)
         return *ahead.tensors, [ahead.first_keys[gradient.table] for gradient in gradients]
@@ -89,5 +90,5 @@ def _inputs(lookup: Lookup) -> list[Tensor]:
 
 
 def _stamp(inputs: list[Tensor]) -> list[tuple[int, int]]:
-    """Changes when a tensor is replaced or written to. ``_Sorted.inputs`` keeps these identities from being reused."""
-    return [(id(tensor), tensor._version) for tensor in inputs]
+    """Changes when a tensor is replaced or written to. ``_Sorted.inputs`` keeps the identities unique."""
+    return [(id(tensor), 0 if tensor.is_inference() else tensor._version) for tensor in inputs]

@@ -20,8 +20,8 @@ def bad_id_message(feature: str, value: int, table: str, rows: int) -> str:
 
 def bad_lengths_message(feature: str) -> str:
     return (
-        f"The lengths of feature '{feature}' do not fit the ids: lengths must not be negative, and must add up to "
-        "the number of ids. Check how the batch is collated."
+        f"The lengths of feature '{feature}' do not fit the ids: lengths must not be negative, and must "
+        "add up to the number of ids. Check how the batch is collated."
     )
 
 
@@ -33,7 +33,7 @@ class _Report(NamedTuple):
 
 
 class FaultMonitor:
-    """Owns the ``status`` tensor of the ops on one device. On CUDA, the forward calls must be ordered on one stream."""
+    """Owns the ``status`` tensor of the ops on one device. On CUDA, forward calls must not overlap."""
 
     def __init__(self, device: torch.device) -> None:
         # The kernel may be built during validation and then used for training.
@@ -43,7 +43,7 @@ class FaultMonitor:
         self._spare: list[_Report] = []
 
     def watch(self, layout: Layout) -> None:
-        """Call after each forward. On the CPU a fault raises here; on CUDA, in a later call or in :meth:`wait`."""
+        """Call after each forward. A fault raises here on the CPU, and on CUDA in a later call or a wait."""
         if not self.status.is_cuda:
             self._raise_any(self.status, layout)
             return
@@ -55,13 +55,13 @@ class FaultMonitor:
         self._pending.append((layout, report))
 
     def wait(self) -> None:
-        """Raise any fault of the forward calls so far. Waits for those kernels alone, never for later work."""
+        """Raise any fault of the forward calls so far. Waits for those kernels alone, not for later work."""
         while self._pending:
             self._pending[0][1].arrived.synchronize()
             self._read_oldest()
 
     def _read_oldest(self) -> None:
-        # A fault stays in `status`, so the first report that shows it is the one of the layout that caused it.
+        # A fault stays in `status`, so the first report that shows it has the layout that caused it.
         layout, report = self._pending.popleft()
         self._spare.append(report)
         self._raise_any(report.status, layout)

@@ -43,10 +43,11 @@ class NativeKernel:
 
     def update(self, updates: Sequence[tuple[Gradient, Step]]) -> None:
         """Sum each gradient per distinct row and apply its step in place."""
-        calls: dict[tuple[torch.dtype, Rule], list[tuple[Gradient, Step]]] = defaultdict(list)
+        calls: dict[tuple[torch.dtype, Rule, Lookup | None], list[tuple[Gradient, Step]]] = defaultdict(list)
         for gradient, step in updates:
-            calls[gradient.table.weight.dtype, step.rule].append((gradient, step))
-        for (_, rule), call in calls.items():
+            sorted_early = self._early_sort.ready_for(gradient) if self._early_sort else None
+            calls[gradient.table.weight.dtype, step.rule, sorted_early].append((gradient, step))
+        for (_, rule, _), call in calls.items():
             gradients = [gradient for gradient, _ in call]
             ops.update(
                 [gradient.table.weight for gradient in gradients],
@@ -61,7 +62,7 @@ class NativeKernel:
             )
 
     def squared_norms(self, gradients: Sequence[Gradient]) -> Tensor:
-        """The squared 2-norm of each gradient before its scale and clip, in float64. The tables share a dtype."""
+        """Each gradient's squared 2-norm before its scale and clip, in float64. The tables share a dtype."""
         tables = [gradient.table.weight for gradient in gradients]
         norms: Tensor = ops.squared_norms(tables, *_lookup_arguments(gradients), *self._sorted(gradients))
         return norms

@@ -1,15 +1,16 @@
 """The table-batched kernels as ``torch.library`` ops, on tensors and numbers alone.
 
-``status`` is an int64 ``[3]`` on the device: a code (0 for fine, 1 for an id outside its table, 2 for offsets that
-fall, or do not run from 0 to the number of ids), the feature, and the id or the bag. Forward reads nothing out of
-bounds and writes one fault there. An update does nothing while the code is not 0.
+``status`` is an int64 ``[3]`` on the device: a code (0 for fine, 1 for an id outside its table, 2 for
+offsets that fall, or do not run from 0 to the number of ids), the feature, and the id or the bag. Forward
+reads nothing out of bounds and writes one fault there. An update does nothing while the code is not 0.
 
-The gradient ops take several lookups as lists. ``sources`` holds four numbers for each of their features, lookup
-after lookup: the lookup, the table (-1 to leave the feature out), the pooling (0 sum, 1 mean, 2 none), and the
-feature's first column in the lookup's gradient. All tables of a call share a dtype.
+The gradient ops take several lookups as lists. ``sources`` holds four numbers for each of their features,
+lookup after lookup: the lookup, the table (-1 to leave the feature out), the pooling (0 sum, 1 mean, 2
+none), and the feature's first column in the lookup's gradient. All tables of a call share a dtype.
 
-On CUDA they also take the result of an earlier ``sort`` of the same lookups, which may have covered more tables or
-the same ones in another order. ``first_keys`` then gives, for each table, the rows that came before it in that sort.
+On CUDA they also take the result of an earlier ``sort`` of the same lookups, which may have covered more
+tables or the same ones in another order. ``first_keys`` then gives, for each table, the rows that came
+before it in that sort.
 """
 
 from collections.abc import Callable
@@ -19,13 +20,13 @@ import torch
 
 _IDS = "int[] sources, Tensor[] ids, Tensor[] offsets, Tensor?[] weights"
 _LOOKUPS = f"{_IDS}, Tensor[] grads"
-_SORTED = "Tensor? keys=None, Tensor? order=None, Tensor? origins=None, int[]? first_keys=None"
+_SORTED = "Tensor? keys=None, Tensor? values=None, Tensor? origins=None, int[]? first_keys=None"
 _SCHEMAS = {
     # Returns fp32: [batch, sum of the features' widths] if pooled, else [ids, width].
-    "forward": "(Tensor[] tables, int[] feature_tables, bool[] means, bool pooled, Tensor ids, Tensor offsets,"
-    " Tensor? weights, Tensor(a!) status) -> Tensor",
-    # `states` holds each table's state tensors in turn. `coefficients` holds a rec::Coefficients for each table,
-    # and `noise` its seed for this step, first row and first column. `scales` is fp32, [tables].
+    "forward": "(Tensor[] tables, int[] feature_tables, bool[] means, bool pooled, Tensor ids,"
+    " Tensor offsets, Tensor? weights, Tensor(a!) status) -> Tensor",
+    # `states` holds each table's state tensors in turn. `coefficients` holds a rec::Coefficients for each
+    # table, and `noise` its seed for this step, first row and first column. `scales` is fp32, [tables].
     "update": "(Tensor(a!)[] tables, Tensor(b!)[] states, int rule, float[] coefficients, int[] noise,"
     f" Tensor? scales, {_LOOKUPS}, Tensor status, {_SORTED}) -> ()",
     # Returns float64, [tables]: the squared 2-norm of each table's gradient, summed per distinct row first.

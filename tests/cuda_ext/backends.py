@@ -1,4 +1,4 @@
-"""Two ways to run the CUDA kernels on a test's CPU tensors: emulated on the host, or copied to a GPU and back."""
+"""Two ways to run the CUDA kernels on a test's CPU tensors: emulated, or copied to a GPU and back."""
 
 import ctypes
 import dataclasses
@@ -74,7 +74,7 @@ class _SortAtOnce(EarlySort):
 
 
 class OnGpu:
-    """A NativeKernel on the GPU, behind the CPU's interface. Copies keep their offsets from aligned addresses."""
+    """A NativeKernel on the GPU, behind the CPU's interface. Copies are as misaligned as the originals."""
 
     def __init__(self):
         self.kernel = NativeKernel(torch.device("cuda", 0))

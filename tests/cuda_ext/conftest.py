@@ -16,7 +16,7 @@ def emulator(tmp_path_factory):
 
 @pytest.fixture(params=["emulated", pytest.param("gpu", marks=pytest.mark.gpu)])
 def kernel(request, monkeypatch, emulator):
-    """The CUDA kernels, on CPU tensors. Fresh memory is poisoned, so that an element that nobody wrote shows."""
+    """The CUDA kernels, on CPU tensors. Fresh memory is poisoned, so that unwritten elements show."""
     empty = torch.empty
 
     def poisoned(*size, **options):

@@ -23,7 +23,7 @@ namespace shim {
 enum Failure { kNone, kDeadlock, kMisaligned, kOutOfBounds };
 
 struct Meeting {
-  int arrived, round, any[2];
+  unsigned arrived, round, flags[2];
 };
 
 struct Fiber {
@@ -55,24 +55,26 @@ inline void resume(Fiber& fiber) {
   setcontext(&start);
 }
 
-// Returns whether any of the `count` threads brought a true `flag`.
-inline bool meet(Meeting& meeting, int count, bool flag) {
-  const int round = meeting.round;
-  meeting.any[round % 2] = (meeting.arrived && meeting.any[round % 2]) || flag;
+// Returns the union of the flags that the `count` threads brought.
+inline unsigned meet(Meeting& meeting, unsigned count, unsigned flags) {
+  const unsigned round = meeting.round;
+  meeting.flags[round % 2] = (meeting.arrived ? meeting.flags[round % 2] : 0) | flags;
   progress = true;
   if (++meeting.arrived == count) meeting.arrived = 0, ++meeting.round;
   while (meeting.round == round) yield();
-  return meeting.any[round % 2];
+  return meeting.flags[round % 2];
 }
+
+inline Meeting& lanes_of(unsigned mask) { return fibers[threadIdx.x / 32 * 32 + __builtin_ctz(mask)].lanes; }
 
 template <typename T>
 T shuffle(unsigned mask, T value, unsigned lane) {
   Fiber* warp = fibers + threadIdx.x / 32 * 32;
   if (!(mask >> lane & 1) || !(mask >> threadIdx.x % 32 & 1)) failure = kOutOfBounds;
   memcpy(fibers[threadIdx.x].offered, &value, sizeof(T));
-  meet(warp[__builtin_ctz(mask)].lanes, __builtin_popcount(mask), false);
+  meet(lanes_of(mask), __builtin_popcount(mask), 0);
   memcpy(&value, warp[lane].offered, sizeof(T));
-  meet(warp[__builtin_ctz(mask)].lanes, __builtin_popcount(mask), false);
+  meet(lanes_of(mask), __builtin_popcount(mask), 0);
   return value;
 }
 
@@ -132,7 +134,7 @@ void __stcg(T* address, T value) { memcpy(static_cast<void*>(aligned(address)), 
 #define __ldcg __ldg
 #define __stcs __stcg
 
-inline int __syncthreads_or(int flag) { return shim::meet(shim::block, REC_THREADS, flag); }
+inline int __syncthreads_or(int flag) { return shim::meet(shim::block, REC_THREADS, flag != 0); }
 inline void __syncthreads() { __syncthreads_or(0); }
 
 template <typename T>
@@ -142,6 +144,19 @@ template <typename T>
 T __shfl_sync(unsigned mask, T value, int lane, int width) {
   return shim::shuffle(mask, value, threadIdx.x % 32 / width * width + lane);
 }
+
+template <typename T>
+T __shfl_up_sync(unsigned mask, T value, unsigned distance) {
+  return shim::shuffle(mask, value, threadIdx.x % 32 - (threadIdx.x % 32 < distance ? 0 : distance));
+}
+
+inline unsigned __ballot_sync(unsigned mask, bool flag) {
+  return shim::meet(shim::lanes_of(mask), __builtin_popcount(mask), unsigned{flag} << threadIdx.x % 32);
+}
+
+inline void __syncwarp() { __ballot_sync(0xFFFFFFFFu, false); }
+inline int __popc(unsigned bits) { return __builtin_popcount(bits); }
+inline void atomicAdd(unsigned* address, unsigned value) { *address += value; }
 
 template <typename T>
 T atomicMax(T* address, T value) {

@@ -1,4 +1,4 @@
-"""Our jagged ops against FBGEMM's CPU ops: as plain functions on the CPU, and through the dispatcher on a GPU."""
+"""Our jagged ops against FBGEMM's CPU ops: as functions on the CPU, and through the dispatcher on a GPU."""
 
 import random
 
@@ -111,6 +111,7 @@ def test_regrouping_keyed_tensors(ours):
     names = [["a", "b"], ["c"]], [[2, 5], [4]], [["c", "a"], ["b", "a"]]
     plan = ours("kt_regroup_arguments", pooled[0], *names)
     same(ours("permute_multi_embedding", pooled, *plan), fbgemm.regroup_keyed_tensor(pooled, *names))
+    agree(ours, "regroup_keyed_tensor", pooled, *names)
 
 
 def test_padding_sequences_and_their_gradient(ours):

@@ -1,4 +1,4 @@
-"""The kernels against a float64 reference. Each test runs under host emulation, and on a GPU where there is one."""
+"""The kernels against a float64 reference: under host emulation, and on a GPU where there is one."""
 
 import shutil
 
@@ -6,6 +6,7 @@ import pytest
 import torch
 
 from lightning_rec.cuda_ext import compiler
+from lightning_rec.cuda_ext.sorting import sort_pairs
 from lightning_rec.tbe import ops
 from lightning_rec.tbe.spec import Coefficients, Feature, Gradient, Layout, Rule, Step, Table
 from tests.cuda_ext.backends import Emulator, OnGpu
@@ -79,6 +80,21 @@ def test_runs_of_every_length_cross_chunks_and_blocks(kernel, width, rule):
     check_forward(kernel, lookup)
     check_norms(kernel, [Gradient(lookup.layout.tables[0], [lookup])])
     check_step(kernel, [lookup], rule)
+
+
+@pytest.mark.parametrize(
+    ("bits", "count"), [(1, 4097), (8, 1), (9, 4096), (16, 9000), (27, 4095), (31, 700), (35, 2049)]
+)
+def test_the_radix_sort_equals_a_stable_sort(kernel, bits, count):
+    torch.manual_seed(bits)
+    device = "cuda" if isinstance(kernel, OnGpu) else "cpu"
+    for size in (count, 300 * count) if device == "cuda" else (count,):
+        choices = torch.cat([torch.randint(2**bits, (size // 3,)), torch.tensor([0, 2**bits - 1])])
+        keys = choices[torch.randint(len(choices), (size,))].to(torch.int32 if bits < 32 else torch.int64)
+        expected = keys.sort(stable=True)
+        keys, order = sort_pairs(keys.to(device), torch.arange(size, dtype=torch.int32).to(device), bits)
+        assert torch.equal(keys.cpu(), expected.values)
+        assert torch.equal(order.cpu().long(), expected.indices)
 
 
 def test_two_runs_give_the_same_bits(kernel):
