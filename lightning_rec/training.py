@@ -16,6 +16,7 @@ from typing_extensions import override
 
 from lightning_rec.data import DataError, TabularData
 from lightning_rec.ranker import Ranker
+from lightning_rec.strategies.checkpoints.manifest import MANIFEST, Manifest
 
 # One pass is the rule for click logs, since rare ids overfit. A small file needs more to learn at all.
 _DEFAULT_STEPS, _MAX_DEFAULT_EPOCHS = 400, 20
@@ -25,7 +26,10 @@ _TRAINER_DEFAULTS = {"strategy": {"class_path": "lightning_rec.strategies.RecSha
 
 def saved_settings(checkpoint: Path) -> dict[str, dict[str, Any]]:
     """The ``model`` and ``data`` options of the run that wrote a checkpoint. No weights are read."""
-    file = checkpoint / "meta.pt" if checkpoint.is_dir() else checkpoint
+    # The strategy verifies every byte later, with the work shared among the ranks.
+    file = checkpoint
+    if (checkpoint / MANIFEST).is_file():
+        file = checkpoint / Manifest.read(checkpoint).folder / "unsharded.pt"
     if not file.is_file():
         raise DataError(
             f"There is no checkpoint at {checkpoint}. fit prints the path of the one that it saves."

@@ -27,6 +27,11 @@ def results(output):
     return {name: value if name == "checkpoint" else float(value) for name, value in found.items()}
 
 
+def metric(output, name):
+    """A figure from the table that validate and test print."""
+    return float(re.search(rf"{name}\W+(0\.\d+)", output)[1])
+
+
 def command(subcommand, *args, folder="."):
     """Runs the command in this process, and gives what it printed. A warning to the user is an error."""
     argv = ["lightning-rec", subcommand, *map(str, args), *QUIET]

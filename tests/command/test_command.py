@@ -1,14 +1,9 @@
 import logging
-import re
 from pathlib import Path
 
 import pytest
 
-from tests.command.running import command, results, write_clicks
-
-
-def metric(output, name):
-    return float(re.search(rf"{name}\W+(0\.\d+)", output)[1])
+from tests.command.running import command, metric, results, write_clicks
 
 
 def test_fit_with_no_arguments_learns_the_synthetic_log_and_says_what_it_is(caplog, monkeypatch):

@@ -8,6 +8,7 @@ from tests.command.running import (
     CONFIGS,
     QUIET,
     command,
+    metric,
     process,
     results,
     write_clicks,
@@ -43,7 +44,11 @@ def test_adult_reaches_its_auc(real_data, world):
     output, *_ = ranks.run(
         command, "fit", *args, f"--trainer.devices={world}", folder=Path.cwd(), world=world
     )
-    assert results(output)["val_auc"] >= 0.90
+    trained = results(output)
+    assert trained["val_auc"] >= 0.90
+    # On two ranks the checkpoint is a folder, which must carry the settings too.
+    validated = command("validate", "--ckpt_path", trained["checkpoint"])
+    assert metric(validated, "val_auc") == pytest.approx(trained["val_auc"], abs=1e-4)
 
 
 def test_the_criteo_layout_trains():
