@@ -1,18 +1,24 @@
 """Everything that touches a private name of Lightning. tests/strategies/test_private_names.py lists the names."""
 
+from collections.abc import Callable
+from contextlib import suppress
 from copy import deepcopy
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any, Self, cast
 
 import torch
+from lightning.fabric.plugins.io import torch_io
 from lightning.fabric.utilities.optimizer import _optimizers_to_device
 from lightning.pytorch import LightningModule, Trainer
+from lightning.pytorch.core import saving
 from lightning.pytorch.loops import _EvaluationLoop, _FitLoop, _PredictionLoop, _TrainingEpochLoop
 from lightning.pytorch.loops.fetchers import _DataFetcher, _PrefetchDataFetcher
 from lightning.pytorch.overrides.distributed import _sync_module_states
 from lightning.pytorch.strategies import DDPStrategy
 from lightning.pytorch.trainer import call
 from lightning.pytorch.trainer.connectors.logger_connector.result import _Metadata, _ResultMetric, _Sync
+from lightning.pytorch.trainer.connectors.signal_connector import _SignalConnector
+from lightning.pytorch.utilities import rank_zero_info
 from lightning.pytorch.utilities.exceptions import SIGTERMException
 from typing_extensions import override
 
@@ -46,9 +52,10 @@ class _PipelinedFetcher:
     def __next__(self) -> tuple[Transferred, int, int]:
         loop, trainer = self._loop, self._loop.trainer
         more_steps = loop.max_steps == -1 or loop.global_step + 1 < loop.max_steps
-        fetched, verdict = self._pipeline.next(self._fetch, trainer.received_sigterm, more_steps)
+        signals = cast(_Signals, trainer._signal_connector)
+        fetched, verdict = self._pipeline.next(self._fetch, signals.pending, more_steps)
         if verdict.interrupted:
-            raise SIGTERMException
+            signals.act_together()
         self.done = fetched is None or verdict.last
         loop.loader_state = None if fetched is None or self.done else fetched.loader_state
         if fetched is None:
@@ -135,6 +142,12 @@ class _EvenFitLoop(_FitLoop):
             warn_uneven()
 
     @override
+    def on_advance_end(self) -> None:
+        with suppress(SIGTERMException):
+            super().on_advance_end()
+        cast(_Signals, self.trainer._signal_connector).act_together()
+
+    @override
     def on_save_checkpoint(self) -> dict[str, Any]:
         state = super().on_save_checkpoint()
         loader_state = cast(_EpochLoop, self.epoch_loop).loader_state
@@ -155,17 +168,27 @@ class _Serving:
     def skip(self) -> bool:
         return self._nothing_to_do
 
-    def on_run_end(self) -> Any:
+    def _serve(self, terminated: bool = False) -> None:
         sharding = _strategy(self.trainer)._sharding
         assert sharding is not None
         sharding.dispatcher.serve_until_all_finish()
+        if any(sharding.ranks.gather(terminated)):
+            raise SIGTERMException
+
+    def on_run_end(self) -> Any:
+        self._serve()
         if self.trainer.world_size > 1 and not self.trainer.predicting:
             _share_logged_names(self.trainer)
         return super().on_run_end()  # type: ignore[misc]
 
 
 class _ServingEvaluationLoop(_Serving, _EvaluationLoop):
-    pass
+    @override
+    def _evaluation_step(self, *args: Any, **kwargs: Any) -> None:
+        try:
+            super()._evaluation_step(*args, **kwargs)
+        except SIGTERMException:
+            self._serve(terminated=True)
 
 
 class _ServingPredictionLoop(_Serving, _PredictionLoop):
@@ -200,10 +223,58 @@ def _share_logged_names(trainer: Trainer) -> None:
         results[key] = metric
 
 
+class _Signals(_SignalConnector):
+    """Only notes a signal. Lightning's handlers run collectives, at whatever point of a step each rank has reached."""
+
+    _requeue_signal: int | None = None
+
+    @property
+    def pending(self) -> bool:
+        return self.received_sigterm or self._requeue_signal is not None
+
+    @override
+    def _sigterm_notifier_fn(self, signum: int, _: Any) -> None:
+        launcher = self.trainer.strategy.launcher
+        if launcher is not None and not self.received_sigterm:
+            launcher.kill(signum)
+        self.received_sigterm = True
+
+    @override
+    def _slurm_sigusr_handler_fn(self, signum: int, _: Any) -> None:
+        self._requeue_signal = signum
+
+    def act_together(self) -> None:
+        """Between steps, do on every rank what a signal has asked of any."""
+        noted = _strategy(self.trainer)._ranks.gather((self._requeue_signal, self.received_sigterm))
+        requeue = next((signum for signum, _ in noted if signum is not None), None)
+        if requeue is not None:
+            super()._slurm_sigusr_handler_fn(requeue, cast(Any, None))
+            self._requeue_signal = None
+        if any(terminated for _, terminated in noted):
+            rank_zero_info("Received SIGTERM. All ranks stop here.")
+            self.received_sigterm = True
+            raise SIGTERMException
+
+
+def explain_failed_loads(explain: Callable[[Any, IsADirectoryError], None]) -> None:
+    """Lightning has no hook around the opening of a checkpoint, so wrap its function. Only the error changes."""
+    load = vars(saving)["pl_load"]
+
+    def load_or_explain(path_or_url: Any, *args: Any, **kwargs: Any) -> Any:
+        try:
+            return load(path_or_url, *args, **kwargs)
+        except IsADirectoryError as error:
+            explain(path_or_url, error)
+            raise
+
+    vars(saving)["pl_load"] = vars(torch_io)["pl_load"] = load_or_explain
+
+
 def install_loops(trainer: Trainer) -> None:
     """Turn the Trainer's loops into ours in place, which keeps their progress and their settings."""
     fit_loop = trainer.fit_loop
     fit_loop.__class__, fit_loop.epoch_loop.__class__ = _EvenFitLoop, _EpochLoop
+    trainer._signal_connector.__class__ = _Signals
     trainer.predict_loop.__class__ = _ServingPredictionLoop
     for loop in (fit_loop.epoch_loop.val_loop, trainer.validate_loop, trainer.test_loop):
         loop.__class__ = _ServingEvaluationLoop

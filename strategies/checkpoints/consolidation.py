@@ -1,6 +1,7 @@
 """Turns any checkpoint into one ordinary file."""
 
 import os
+import shlex
 import sys
 import tempfile
 from argparse import ArgumentParser
@@ -10,8 +11,9 @@ from typing import Any
 
 import torch
 
+from lightning_rec.strategies import _lightning
 from lightning_rec.strategies.checkpoints import storage
-from lightning_rec.strategies.checkpoints.manifest import KEY, require_known_format
+from lightning_rec.strategies.checkpoints.manifest import KEY, MANIFEST, require_known_format
 from lightning_rec.strategies.checkpoints.stored import StoredTensor, rebuild
 from lightning_rec.strategies.ranks import Ranks
 
@@ -49,6 +51,18 @@ def consolidate(
         return whole
 
     storage.save_file(with_tables, target)
+
+
+def _point_here(path: Any, error: IsADirectoryError) -> None:
+    if (Path(path) / MANIFEST).exists():
+        raise IsADirectoryError(
+            f"{path} is a sharded checkpoint, which only strategy='rec_sharded' opens. Make one ordinary file "
+            f"of it with `lightning-rec consolidate {shlex.quote(str(path))} OUTPUT`, or with "
+            "lightning_rec.strategies.consolidate()."
+        ) from error
+
+
+_lightning.explain_failed_loads(_point_here)
 
 
 def main() -> None:

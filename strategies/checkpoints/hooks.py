@@ -1,12 +1,12 @@
 """The checkpoint hooks of the strategy."""
 
+import warnings
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from lightning.pytorch import LightningModule
+from lightning.pytorch.callbacks import ModelCheckpoint
 from lightning.pytorch.plugins import TorchCheckpointIO
-from lightning.pytorch.strategies import DDPStrategy
 from torch import Tensor
 from torch.optim import Optimizer
 from typing_extensions import override
@@ -14,26 +14,22 @@ from typing_extensions import override
 from lightning_rec.strategies import _lightning
 from lightning_rec.strategies.checkpoints import atomic, optimizers, storage
 from lightning_rec.strategies.checkpoints.manifest import FORMAT, KEY, require_known_format
+from lightning_rec.strategies.failures import WatchedStrategy
 from lightning_rec.strategies.ranks import Ranks
 from lightning_rec.strategies.sharding import Sharding
+from lightning_rec.strategies.updates import steps_taken, uses
 
 _SAVER = "RecShardedStrategy on several ranks"
 
 
-class CheckpointingStrategy(DDPStrategy):
+class CheckpointingStrategy(WatchedStrategy):
     """Lightning restores a model before ``setup``, when the tables have no place yet. Its hooks keep that order, and
     only the copying of the weights waits for the end of ``setup``."""
 
-    _ranks: Ranks
     _sharding: Sharding | None = None
     _before_setup = False
     _waiting_weights: tuple[Mapping[str, Any], bool] | None = None
     _opened = ""
-
-    @property
-    def _module(self) -> LightningModule:
-        assert self.lightning_module is not None
-        return self.lightning_module
 
     @property
     def _plain_io(self) -> bool:
@@ -84,11 +80,36 @@ class CheckpointingStrategy(DDPStrategy):
         if storage_options is not None:
             raise TypeError(f"{_SAVER} takes no `storage_options`. Leave them out.")
         path = self._shared_path(filepath)
+        if obstacle := self._obstacle_to_saving():
+            self._decline(
+                f"The checkpoint {path} was not saved, because {obstacle}. Resume from an earlier one."
+            )
+            return
         loaders = checkpoint.get("loops", {}).get("fit_loop", {}).get("state_dict", {}).get("combined_loader")
-        everyones = self._ranks.gather(loaders)
+        everyones = self._side.gather(loaders)
         if all(everyones):
             ours["loaders"] = everyones
-        storage.save_directory(checkpoint, path, self._ranks)
+        storage.save_directory(checkpoint, path, self._side)
+
+    def _obstacle_to_saving(self) -> str | None:
+        if not self._all_ranks_are_here():
+            return "it needs every rank's shards, and not all ranks are there to give them"
+        fused = uses(self.optimizers, self._sharding.fused if self._sharding else [])
+        steps = [steps_taken(optimizer.state.get(table.parameter, {})) for optimizer, _, table in fused]
+        progress = self._module.trainer.global_step, steps
+        if any(other != progress for other in self._side.gather(progress)):
+            return "the ranks stopped at different points of a step"
+        return None
+
+    def _decline(self, message: str) -> None:
+        if not self._in_exception_hooks:
+            raise RuntimeError(message)
+        # To raise would bury the exception that is being handled.
+        warnings.warn(message, stacklevel=1)
+        for callback in self._module.trainer.checkpoint_callbacks:
+            if isinstance(callback, ModelCheckpoint):
+                # It would go on to replace the last good checkpoint with a link to this one.
+                callback.save_last = False
 
     @override
     def remove_checkpoint(self, filepath: str | Path) -> None:
