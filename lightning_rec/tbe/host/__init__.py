@@ -46,7 +46,7 @@ def _call(function: str, *arguments: "int | array[int] | array[float]") -> int:
     if result == _OUT_OF_MEMORY:
         raise MemoryError("There is no memory left for the embedding kernel's scratch. Use a smaller batch.")
     if result == _TOO_MANY_IDS:
-        raise ValueError("One step looks up too many ids in one table (2^32 at most). Use a smaller batch.")
+        raise ValueError("One step looks up too many ids in one table (2^31 or more). Use a smaller batch.")
     return result
 
 
