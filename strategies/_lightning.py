@@ -168,18 +168,15 @@ class _Serving:
     def skip(self) -> bool:
         return self._nothing_to_do
 
-    def _serve(self, terminated: bool = False) -> None:
+    def _serve(self, finished: bool = True, terminated: bool = False) -> bool:
+        """Returns when no rank has a batch left, and says whether all of them have finished."""
         sharding = _strategy(self.trainer)._sharding
         assert sharding is not None
         sharding.dispatcher.serve_until_all_finish()
-        if any(sharding.ranks.gather(terminated)):
+        everyones = sharding.ranks.gather((finished, terminated))
+        if any(terminated for _, terminated in everyones):
             raise SIGTERMException
-
-    def on_run_end(self) -> Any:
-        self._serve()
-        if self.trainer.world_size > 1 and not self.trainer.predicting:
-            _share_logged_names(self.trainer)
-        return super().on_run_end()  # type: ignore[misc]
+        return all(finished for finished, _ in everyones)
 
 
 class _ServingEvaluationLoop(_Serving, _EvaluationLoop):
@@ -190,9 +187,30 @@ class _ServingEvaluationLoop(_Serving, _EvaluationLoop):
         except SIGTERMException:
             self._serve(terminated=True)
 
+    @override
+    def _store_dataloader_outputs(self) -> None:
+        """Lightning reduces the logged metrics here, at the end of each loader."""
+        self._serve(finished=False)
+        self._reduce_metrics()
+
+    @override
+    def on_run_end(self) -> Any:
+        # A rank whose last loader is empty is one reduction behind the others.
+        while not self._serve():
+            self._reduce_metrics()
+        return super().on_run_end()
+
+    def _reduce_metrics(self) -> None:
+        if self.trainer.world_size > 1:
+            _share_logged_names(self.trainer)
+        super()._store_dataloader_outputs()
+
 
 class _ServingPredictionLoop(_Serving, _PredictionLoop):
-    pass
+    @override
+    def on_run_end(self) -> Any:
+        self._serve()
+        return super().on_run_end()
 
 
 def _share_logged_names(trainer: Trainer) -> None:

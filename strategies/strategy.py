@@ -1,7 +1,7 @@
 """The Lightning strategy."""
 
-from collections.abc import Mapping, Sequence
-from typing import Any
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, TypeVar
 
 import torch
 import torch.distributed as dist
@@ -24,6 +24,8 @@ from lightning_rec.strategies.placement import KINDS
 from lightning_rec.strategies.ranks import Ranks, control_group
 from lightning_rec.strategies.report import describe_plan
 from lightning_rec.strategies.sharding import Options, Sharding
+
+T = TypeVar("T")
 
 
 class RecShardedStrategy(CheckpointingStrategy):
@@ -169,13 +171,23 @@ class RecShardedStrategy(CheckpointingStrategy):
 
     @override
     def validation_step(self, *args: Any, **kwargs: Any) -> STEP_OUTPUT:
-        self._note_batch_size(args)
-        return super().validation_step(*args, **kwargs)
+        return self._evaluate(super().validation_step, args, kwargs)
 
     @override
     def test_step(self, *args: Any, **kwargs: Any) -> STEP_OUTPUT:
+        return self._evaluate(super().test_step, args, kwargs)
+
+    @override
+    def predict_step(self, *args: Any, **kwargs: Any) -> Any:
+        return self._evaluate(super().predict_step, args, kwargs)
+
+    def _evaluate(self, step: Callable[..., T], args: Sequence[Any], kwargs: dict[str, Any]) -> T:
+        assert self._sharding is not None
         self._note_batch_size(args)
-        return super().test_step(*args, **kwargs)
+        output = step(*args, **kwargs)
+        # A GPU reports a bad id late, and no optimizer step follows that would ask.
+        self._sharding.dispatcher.kernels.native.faults.wait()
+        return output
 
     def _note_batch_size(self, args: Sequence[Any]) -> None:
         features = next((leaf for _, leaf in leaves(args[:1]) if isinstance(leaf, KeyedJaggedTensor)), None)
