@@ -67,8 +67,9 @@ class Stock:
                 state.fill_(FIRST_SUM)
 
     def forward(self, batch: Batch) -> Tensor:
-        self.output: Tensor = self.module(*batch)
-        return self.output
+        output: Tensor = self.module(*batch)
+        self.output = output
+        return output
 
     def update(self, grad: Tensor) -> None:
         self.output.backward(grad)
@@ -182,14 +183,14 @@ def report(times: Times, threads: int, copy: float) -> None:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--quick", action="store_true", help="one width, small tables and one repeat")
+    parser.add_argument("--quick", action="store_true", help="one width, thread and repeat, and small tables")
     parser.add_argument("--widths", type=int, nargs="+", default=[16, 32, 48, 64, 100, 128, 256])
     parser.add_argument("--threads", type=int, nargs="+", default=[2, 1])
     parser.add_argument("--rows", type=int, default=200_000)
     parser.add_argument("--repeats", type=int, default=5)
     args = parser.parse_args()
     if args.quick:
-        args.widths, args.rows, args.repeats = [16], 20_000, 1
+        args.widths, args.threads, args.rows, args.repeats = [16], [1], 20_000, 1
     torch.manual_seed(0)
     kinds = product(BATCH_FOR_BAG, ("uniform", "zipf"))
     inputs = {kind: make_batches(args.rows, *kind, args.repeats + 1) for kind in kinds}

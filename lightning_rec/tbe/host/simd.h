@@ -1,4 +1,4 @@
-// The only code that differs between instruction sets: a vector of floats, and moving one to and from each storage type.
+// The only code that differs between instruction sets: a vector of floats, and its loads and stores for each type.
 #pragma once
 
 #include <cstdint>
@@ -142,9 +142,11 @@ REC_INLINE float sum_lanes(Vec v) {
 constexpr int kLine = 64;
 
 // The address is an integer because it may come from an id that has not been checked yet. The number of prefetches
-// does not depend on it, which keeps the branches predictable. `padded` is `bytes` rounded up to whole vectors: a constant.
+// does not depend on it, which keeps the branches predictable.
+// `padded` is `bytes` rounded up to whole vectors, for callers that know that at compile time.
 REC_INLINE void prefetch(uintptr_t address, int64_t bytes, int64_t padded) {
-  for (int64_t offset = 0; offset < padded; offset += kLine) __builtin_prefetch(reinterpret_cast<void*>(address + offset));
+  for (int64_t offset = 0; offset < padded; offset += kLine)
+    __builtin_prefetch(reinterpret_cast<void*>(address + offset));
   __builtin_prefetch(reinterpret_cast<void*>(address + bytes - 1));
 }
 REC_INLINE void prefetch(uintptr_t address, int64_t bytes) { prefetch(address, bytes, bytes); }
