@@ -1,5 +1,7 @@
 """Runs that stop and resume. All of them see the same global batches, whatever their world size."""
 
+from functools import cache
+
 import torch
 from lightning.pytorch.callbacks import ModelCheckpoint
 
@@ -19,6 +21,7 @@ def adagrad(model):
 
 
 def adam(model):
+    # Tables add eps where SparseAdam does, and the reference where Adam does, so it is kept negligible.
     return scheduled(torch.optim.Adam(model.parameters(), lr=0.02, eps=1e-14))
 
 
@@ -34,6 +37,10 @@ def split(model):
             dense=lambda dense: torch.optim.Adam(dense, lr=0.02, eps=1e-4),
         )
     )
+
+
+OPTIMIZERS = [adagrad, adam, momentum, split]
+MIXED = {"shared": "row_wise", "mean": "table_wise", "history": "row_wise", "tiny": "data_parallel"}
 
 
 class Positioned:
@@ -70,6 +77,7 @@ def train(model, world=1, sharding="auto", resume=None, save_in=None, strategy=N
     return weights(model)
 
 
+@cache
 def uninterrupted(optimizer, steps=STEPS):
     """In plain float64 PyTorch."""
     return Reference(Toy(optimizer)).train(list(Positioned(rank=0))[:steps])

@@ -5,13 +5,11 @@ import signal
 import time
 
 import pytest
-import torch
 from lightning.pytorch.callbacks import Callback, ModelCheckpoint, OnExceptionCheckpoint
-from lightning.pytorch.plugins.environments import LightningEnvironment
 
 from tests.checkpoints.resuming import Positioned, adagrad, train, uninterrupted
 from tests.ranks import Failure, outcomes, run
-from tests.toy import Toy, assert_same, make_batches, make_trainer, this_rank, weights
+from tests.toy import Toy, assert_same, make_batches, make_trainer, this_rank
 
 LIMIT = 60
 """Seconds. A rank that is left waiting would wait for the process group's 30 minutes."""
@@ -39,8 +37,13 @@ def send(number):
 def fit_with(callbacks, world=2, logs=None, loader=Positioned):
     if logs is not None:
         os.dup2(os.open(logs / str(this_rank()), os.O_WRONLY | os.O_CREAT), 2)
-    trainer = make_trainer(world, strategy={"sharding": "row_wise"}, callbacks=callbacks, enable_checkpointing=True,
-                           default_root_dir=logs)
+    trainer = make_trainer(
+        world,
+        strategy={"sharding": "row_wise"},
+        callbacks=callbacks,
+        enable_checkpointing=True,
+        default_root_dir=logs,
+    )
     trainer.fit(Toy(adagrad), loader(world))
 
 
