@@ -23,7 +23,7 @@ def _side_group(world: object, timeout: timedelta | None) -> dist.ProcessGroup:
 
 
 class WatchedStrategy(DDPStrategy):
-    """Watches the other ranks during each Trainer call, and keeps ``on_exception`` hooks from waiting for ever."""
+    """Watches the other ranks during each Trainer call, and keeps ``on_exception`` hooks from hanging."""
 
     _ranks: Ranks
     _side: Ranks

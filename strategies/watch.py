@@ -1,7 +1,8 @@
 """Lets every rank learn of another's failure, even while it is blocked in a collective.
 
-Twice a second, a thread on each rank reports to one on rank 0, and is told how the run stands. They talk over gloo,
-where a dead process closes its connections at once. Under NCCL the main threads would wait for the timeout.
+Twice a second, a thread on each rank reports to one on rank 0, and is told how the run stands. They talk
+over gloo, where a dead process closes its connections at once. Under NCCL the main threads would wait for the
+timeout.
 """
 
 import atexit
@@ -40,7 +41,7 @@ class _Standing(NamedTuple):
 
 
 class Watch:
-    """Lasts for one Trainer call. If some ranks fail and others do not, it ends the processes of the others."""
+    """Lasts for one Trainer call. If some ranks fail and others do not, it ends the others' processes."""
 
     def __init__(self, ranks: Ranks, has_raised: Callable[[], bool]) -> None:
         self._ranks, self._has_raised = ranks, has_raised

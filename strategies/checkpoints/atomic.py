@@ -1,4 +1,6 @@
-"""Puts a checkpoint in its place, or takes it away, in one step. Until then it lies in a hidden folder next to it.
+"""Puts a checkpoint in its place, or takes it away, in one step.
+
+Until then it lies in a hidden folder next to its path.
 
 new         old                    the one step
 any         nothing                rename
@@ -23,7 +25,7 @@ _AT_FDCWD, _RENAME_EXCHANGE = -100, 2
 
 
 def _hidden(target: Path, role: str) -> Path:
-    # Lightning finds "last" and "hpc" checkpoints by a part of their names, so this must not contain the name.
+    # Lightning finds "last" and "hpc" checkpoints by a part of their names, so this must not repeat it.
     return target.with_name(f".{hashlib.sha256(os.fsencode(target.name)).hexdigest()[:12]}.{role}")
 
 
@@ -61,8 +63,8 @@ def _require_checkpoint(target: Path) -> None:
         names = os.listdir(target)
         if names and not any(DATA_FOLDER.fullmatch(name) for name in names):
             raise IsADirectoryError(
-                f"{target} is a directory that holds something other than a checkpoint. Give the checkpoint a "
-                f"name of its own, such as {target / 'model.ckpt'}."
+                f"{target} is a directory that holds something other than a checkpoint. Give the "
+                f"checkpoint a name of its own, such as {target / 'model.ckpt'}."
             )
 
 

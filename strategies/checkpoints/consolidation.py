@@ -23,12 +23,12 @@ def consolidate(
 ) -> None:
     """Write a checkpoint as one ordinary Lightning file, for ``load_from_checkpoint`` or any other strategy.
 
-    It needs no model and no process group. Tables pass through scratch files next to ``output``, not through memory.
+    It needs no model and no process group. Tables pass through scratch files next to ``output``.
 
     Args:
         checkpoint: A directory that ``rec_sharded`` saved, or a checkpoint that is one file already.
         output: The file to write. If it exists, it is replaced in one step.
-        weights_only: As for ``torch.load``. False runs any code in the checkpoint, so it must be one that you trust.
+        weights_only: As for ``torch.load``. False runs any code in the checkpoint, so you must trust it.
     """
     source, target = (storage.local_path(path, "consolidate") for path in (checkpoint, output))
     if source.resolve() in target.resolve().parents:
@@ -56,8 +56,8 @@ def consolidate(
 def _point_here(path: Any, error: IsADirectoryError) -> None:
     if (Path(path) / MANIFEST).exists():
         raise IsADirectoryError(
-            f"{path} is a sharded checkpoint, which only strategy='rec_sharded' opens. Make one ordinary file "
-            f"of it with `lightning-rec consolidate {shlex.quote(str(path))} OUTPUT`, or with "
+            f"{path} is a sharded checkpoint, which only strategy='rec_sharded' opens. Make one ordinary "
+            f"file of it with `lightning-rec consolidate {shlex.quote(str(path))} OUTPUT`, or with "
             "lightning_rec.strategies.consolidate()."
         ) from error
 
@@ -81,8 +81,8 @@ def main() -> None:
         consolidate(arguments.checkpoint, arguments.output, weights_only=not arguments.trust)
     except UnpicklingError:
         sys.exit(
-            f"lightning-rec: {arguments.checkpoint} holds Python objects besides tensors and plain data, and loading "
-            "them can run code. If you trust it, add --trust."
+            f"lightning-rec: {arguments.checkpoint} holds Python objects besides tensors and plain data, "
+            "and loading them can run code. If you trust it, add --trust."
         )
     except (OSError, ValueError) as error:
         sys.exit(f"lightning-rec: {error}")

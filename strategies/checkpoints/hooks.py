@@ -23,8 +23,11 @@ _SAVER = "RecShardedStrategy on several ranks"
 
 
 class CheckpointingStrategy(WatchedStrategy):
-    """Lightning restores a model before ``setup``, when the tables have no place yet. Its hooks keep that order, and
-    only the copying of the weights waits for the end of ``setup``."""
+    """Saves and restores sharded tables and their optimizer state.
+
+    Lightning restores a model before ``setup``, when the tables have no place yet. Its hooks keep that order,
+    and only the copying of the weights waits for the end of ``setup``.
+    """
 
     _sharding: Sharding | None = None
     _before_setup = False
@@ -52,8 +55,8 @@ class CheckpointingStrategy(WatchedStrategy):
     def _shared_path(self, path: str | Path) -> Path:
         if not self._plain_io:
             raise ValueError(
-                f"{_SAVER} cannot save through {type(self.checkpoint_io).__name__}, because every rank writes "
-                "its own shards. Remove that plugin."
+                f"{_SAVER} cannot save through {type(self.checkpoint_io).__name__}, because every rank "
+                "writes its own shards. Remove that plugin."
             )
         return storage.local_path(path, _SAVER)
 
@@ -147,8 +150,9 @@ class CheckpointingStrategy(WatchedStrategy):
             saved = checkpoint["state_dict"].get(table.path)
             if saved is not None and tuple(saved.shape) != (table.rows, table.width):
                 raise ValueError(
-                    f"Table '{table.name}' is {table.rows} x {table.width}, but in the checkpoint {self._opened} it "
-                    f"is {' x '.join(map(str, saved.shape))}. Build the model with the sizes that it was saved with."
+                    f"Table '{table.name}' is {table.rows} x {table.width}, but in the checkpoint "
+                    f"{self._opened} it is {' x '.join(map(str, saved.shape))}. Build the model with the "
+                    "sizes that it was saved with."
                 )
         super().load_model_state_dict(checkpoint, strict)
         seeds = checkpoint.get(KEY, {}).get("seeds", {})

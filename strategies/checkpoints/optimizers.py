@@ -57,15 +57,16 @@ def _match(saved: Mapping[str, Any], saved_names: Names | None, names: Names) ->
         # An ordinary checkpoint, or one whose groups a hook has changed, has only positions to go by.
         saved_names = [[""] * len(group) for group in keys]
     remedy = (
-        "Give the optimizer the groups that it was saved with. With SplitOptimizer(non_fused_tables=...), that means "
-        "replicating and excluding the same tables"
+        "Give the optimizer the groups that it was saved with. With SplitOptimizer(non_fused_tables=...), "
+        "that means replicating and excluding the same tables"
     )
     group_then = {name: number for number, group in enumerate(saved_names) for name in group}
     for number, group in enumerate(names):
         for name in group:
             if group_then.get(name, number) != number:
                 raise ValueError(
-                    f"'{name}' was in parameter group {group_then[name]}, and is now in group {number}. {remedy}"
+                    f"'{name}' was in parameter group {group_then[name]}, and is now in group {number}. "
+                    f"{remedy}"
                 )
     then, now = [len(group) for group in keys], [len(group) for group in names]
     if then != now:
@@ -86,7 +87,7 @@ def load_state(
     names: Names,
     sharding: Sharding,
 ) -> None:
-    """torch would copy the fused tables' state whole and cast it to the table's type, so that is read in place."""
+    """The fused tables' state is read in place. torch would copy it whole, and cast it to the table's type."""
     keys = _match(saved, saved_names, names)
     groups = [{**group, "params": own} for group, own in zip(saved["param_groups"], keys, strict=True)]
     key_of = dict(zip(map(id, _parameters(optimizer)), (key for own in keys for key in own), strict=True))
@@ -125,6 +126,6 @@ def _require_fit(
     found = {name: tuple(v.shape) for name, v in stored.items() if isinstance(v, Tensor) and v.dim()}
     if steps_taken(dict(stored)) and found != needed:
         raise ValueError(
-            f"table '{table.name}' has the state {found or 'of plain SGD'}, but {type(optimizer).__name__} needs "
-            f"{needed or 'none'}. Resume with the optimizer that it was saved with"
+            f"table '{table.name}' has the state {found or 'of plain SGD'}, but "
+            f"{type(optimizer).__name__} needs {needed or 'none'}. Resume with the optimizer that saved it"
         )

@@ -1,4 +1,4 @@
-"""Saves and opens the two forms of a checkpoint: one ordinary file, and a directory with a file for each rank."""
+"""Saves and opens the two forms of a checkpoint: one ordinary file, and a directory of shards."""
 
 import os
 import pickle
@@ -36,8 +36,8 @@ def is_local(path: str | os.PathLike[str]) -> bool:
 def local_path(path: str | os.PathLike[str], user: str) -> Path:
     if not is_local(path):
         raise ValueError(
-            f"{user} cannot use {path}, because it needs a file system that renames in one step. Give a local "
-            "path, on a file system that all nodes share, and copy the checkpoint from or to there."
+            f"{user} cannot use {path}, because it needs a file system that renames in one step. Give a "
+            "local path that all nodes share, and copy the checkpoint from or to there."
         )
     return Path(url_to_fs(os.fspath(path))[1])
 
@@ -144,7 +144,7 @@ def _key(checkpoint: Checkpoint, path: tuple[Any, ...]) -> str:
 
 
 def load(target: Path, ranks: Ranks, weights_only: bool | None) -> Checkpoint:
-    """Check every byte, with the work shared among the ranks, and open the checkpoint. Tables stay on disk."""
+    """Check every byte, each rank its share, and open the checkpoint. Tables stay on disk."""
     share = slice(ranks.rank, None, ranks.size)
 
     def verify() -> tuple[Path, Manifest | None]:
@@ -188,7 +188,8 @@ def _open_file(path: Path, weights_only: bool | None) -> Checkpoint:
         raise damaged(path, str(error)) from error
     if not isinstance(loaded, dict) or "state_dict" not in loaded:
         raise ValueError(
-            f"{path} is not a Lightning checkpoint: it has no 'state_dict'. Load bare weights with load_state_dict()."
+            f"{path} is not a Lightning checkpoint: it has no 'state_dict'. "
+            "Load bare weights with load_state_dict()."
         )
     checkpoint: Checkpoint = rebuild(loaded, off_the_map)
     return checkpoint

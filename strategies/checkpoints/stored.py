@@ -17,7 +17,7 @@ class StoredTensor(Tensor):
     """Stands for a sharded tensor in a loaded checkpoint.
 
     Slicing it reads nothing, and ``destination.copy_(slice)`` reads only that slice, straight into place. So
-    ``load_state_dict`` and the user's hooks treat it as any tensor, and a rank never holds more than its own block.
+    ``load_state_dict`` and the user's hooks treat it as any tensor, and a rank holds only its own block.
     """
 
     _reader: Reader
@@ -73,9 +73,9 @@ class StoredTensor(Tensor):
 
 
 def rebuild(value: Any, change: Callable[[Any, tuple[Any, ...]], Any], path: tuple[Any, ...] = ()) -> Any:
-    """A copy of nested dicts, lists and tuples, in which ``change(value, path)`` has replaced what it wants to.
+    """A copy of nested dicts, lists and tuples, with what ``change(value, path)`` has replaced.
 
-    Unlike a pytree map, it keeps what a container has besides its items, such as a state dict's ``_metadata``.
+    Unlike a pytree map, it keeps a container's attributes, such as a state dict's ``_metadata``.
     """
     changed = change(value, path)
     if changed is not value:

@@ -70,7 +70,7 @@ def save_until_killed(folder, first_stamp, world, victims, moment):
 
 
 def kill_and_check(kills, folder, seed=0):
-    """Each round overwrites what the last one left. Returns how often the old and the new checkpoint survived."""
+    """Each round overwrites what the last one left. Counts the old and the new that survived."""
     generator, survivors, stamp = random.Random(seed), Counter(), 0
     for number in range(kills):
         world, victims = generator.choice([(2, [0]), (2, [1]), (2, [0, 1]), (2, [0, 1]), (1, [0])])

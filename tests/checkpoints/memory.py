@@ -50,7 +50,7 @@ def allocated():
 
 @contextmanager
 def peak(results, name, base):
-    """Record the MiB above ``base`` of the kernel's high-water mark, and of allocated memory, sampled every 2 ms."""
+    """Record, in MiB above ``base``, the kernel's high-water mark and the highest sample of `allocated`."""
     done, samples = threading.Event(), [allocated()]
 
     def sample():
@@ -108,7 +108,7 @@ def fresh(function, *args, world=2):
 
 
 def peaks(mib, folder):
-    """For each phase, the highest of any rank: (resident, allocated). A rank's table and state come to ``mib``."""
+    """Each phase's (resident, allocated) peak on any rank. A rank's shard and its state come to ``mib``."""
     phases = [
         fresh(build_and_save, mib, folder),
         fresh(load, mib, folder / "sharded.ckpt"),

@@ -66,7 +66,7 @@ class Positioned:
 
 
 def train(model, world=1, sharding="auto", resume=None, save_in=None, strategy=None, **options):
-    """Train to the last step, and return the weights. With ``save_in``, leave a checkpoint of every fifth step."""
+    """Train to the last step, and return the weights. With ``save_in``, save every fifth step."""
     if save_in is not None:
         saver = ModelCheckpoint(save_in, "{step}", every_n_train_steps=5, save_top_k=-1)
         options = {"enable_checkpointing": True, "callbacks": [saver], **options}

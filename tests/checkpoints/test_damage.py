@@ -103,7 +103,7 @@ def test_ranks_with_no_shared_file_system_and_a_folder_of_other_files_are_refuse
         with pytest.raises(OSError, match="holds something other than a checkpoint"):
             trainer.save_checkpoint(tmp_path)
 
-    run(save)
+    assert outcomes(save) == [None, None]
     assert sorted(path.name for path in tmp_path.rglob("*")) == ["0", "1"]
 
 

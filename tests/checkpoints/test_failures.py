@@ -144,6 +144,6 @@ def test_slurms_requeue_signal_saves_between_steps_and_hpc_resumes_from_there(tm
         os.environ.update(SLURM_PROCID=rank, SLURM_LOCALID=rank, SLURM_NODEID="0", PATH=str(tmp_path))
         fit_with([At(3, [1], send(signal.SIGUSR1))], logs=tmp_path)
 
-    run(under_slurm, time_limit=LIMIT)
+    assert outcomes(under_slurm, time_limit=LIMIT) == [None, None]
     assert (tmp_path / "requeued").read_text() == "requeue 7\n"
     assert_same(train(Toy(adagrad, seed=1), resume="hpc", default_root_dir=tmp_path), uninterrupted(adagrad))
