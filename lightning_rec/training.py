@@ -89,6 +89,8 @@ class RankerCLI(LightningCLI):
             batches = len(self.datamodule.train_dataloader())
             if (options["max_epochs"], options["max_steps"], options["max_time"]) == (None, -1, None):
                 kwargs["max_epochs"] = min(math.ceil(_DEFAULT_STEPS / batches), _MAX_DEFAULT_EPOCHS)
+            if not self.datamodule.val_dataloader():
+                kwargs["limit_val_batches"] = 0
             if options["log_every_n_steps"] is None:
                 kwargs["log_every_n_steps"] = min(batches, _LOG_EVERY_N_STEPS)
         if options["callbacks"] is None:

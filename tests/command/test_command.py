@@ -29,6 +29,13 @@ def test_a_path_and_a_label_train_a_model_that_the_other_subcommands_use(strateg
     assert metric(tested, "test_loss") == pytest.approx(trained["val_loss"], abs=1e-4)
 
 
+def test_all_the_rows_may_train():
+    args = ["--data.path", write_clicks("clicks.csv"), "--data.label=clicked", "--trainer.max_epochs=1"]
+    trained = results(command("fit", *args, "--data.val_fraction=0", "--data.batch_size=100"))
+    assert "val_auc" not in trained
+    assert trained["checkpoint"].endswith("step=10.ckpt")
+
+
 def test_the_default_strategy_takes_options():
     args = ["--data.path", write_clicks("clicks.csv"), "--data.label=clicked", "--trainer.max_epochs=2"]
     plain = results(command("fit", *args, "--trainer.strategy.pipeline=false"))
