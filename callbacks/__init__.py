@@ -1,4 +1,4 @@
-"""Callbacks that compile a run and check it. They work under ``rec_sharded`` and under Lightning's own strategies."""
+"""Callbacks that compile a run and check it, under ``rec_sharded`` or Lightning's own strategies."""
 
 from lightning_rec.callbacks.baseline_comparison import BaselineComparison
 from lightning_rec.callbacks.compile_model import CompileModel

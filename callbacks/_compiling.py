@@ -1,7 +1,7 @@
 """What the two compile callbacks share: the call of ``torch.compile``, and the count of what it did."""
 
+import re
 import time
-from collections import Counter
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
@@ -10,16 +10,17 @@ from typing import Any, TypeVar, cast
 
 import torch
 from lightning.pytorch.utilities import rank_zero_info
-from torch._dynamo.utils import counters
+from torch._dynamo.utils import counters, graph_break_reasons
 
 F = TypeVar("F", bound=Callable[..., Any])
 
 INTENDED_BREAK = "lightning_rec runs this call eagerly"
 
 _QUIET_STEPS = 10
+_SKIPPED_FOR_A_LOOP = re.compile(r"graph break in loop.*frame skipped: ([^\n]+)", re.DOTALL)
 
 
-def check_backend(backend: str | Callable[..., Any], mode: str | None) -> None:
+def check_backend(backend: Callable[..., Any] | str, mode: str | None) -> None:
     if isinstance(backend, str) and backend not in torch.compiler.list_backends(exclude_tags=()):
         raise ValueError(
             f"`backend` got {backend!r}, which torch.compile does not know. Use one of "
@@ -34,7 +35,7 @@ def check_backend(backend: str | Callable[..., Any], mode: str | None) -> None:
 
 
 def with_own_cache(function: F) -> F:
-    """A copy of the function. Dynamo keeps its graphs, and its limit on their number, with the code object."""
+    """A copy of the function. Dynamo keeps its graphs, and its limit on them, with the code object."""
     original = cast(FunctionType, function)
     code = original.__code__.replace()
     return cast(F, FunctionType(code, original.__globals__, closure=original.__closure__))
@@ -46,8 +47,8 @@ class Compilation:
 
     name: str
     graphs: int = 0
-    breaks: Counter[str] = field(default_factory=Counter)
-    """By cause, without those that are intended."""
+    breaks: dict[str, None] = field(default_factory=dict)
+    """Each with its cause and place, in order, and without those that are intended."""
     seconds: float = 0.0
     """The length of the calls that compiled something."""
     remarks: list[str] = field(default_factory=list)
@@ -56,22 +57,35 @@ class Compilation:
     _logged: bool = False
 
     @contextmanager
-    def watch(self) -> Iterator[None]:
+    def watch(self, strict: bool = False) -> Iterator[None]:
         """Count what is compiled within the block. Dynamo's counters are those of the whole process."""
-        graphs, breaks, start = (
+        graphs, frames, breaks = (
             counters["stats"]["unique_graphs"],
-            counters["graph_break"].copy(),
-            time.perf_counter(),
+            counters["frames"]["total"],
+            len(graph_break_reasons),
         )
+        failures, start = counters["unimplemented"].copy(), time.perf_counter()
         yield
-        new_graphs = counters["stats"]["unique_graphs"] - graphs
-        for message, count in (counters["graph_break"] - breaks).items():
-            if INTENDED_BREAK not in message:
-                self.breaks[message.strip().partition("\n")[0]] += count
-        if new_graphs:
-            self.graphs += new_graphs
-            self.seconds += time.perf_counter() - start
-            self._last_busy_step = self._steps
+        if counters["frames"]["total"] == frames:
+            return
+        self.graphs += counters["stats"]["unique_graphs"] - graphs
+        self.seconds += time.perf_counter() - start
+        self._last_busy_step = self._steps
+        for found in graph_break_reasons[breaks:]:
+            if INTENDED_BREAK not in found.reason:
+                place = "".join(f" at {frame.filename}:{frame.lineno}" for frame in found.user_stack[-1:])
+                self.breaks[f"{found.reason.strip().splitlines()[0]}{place}"] = None
+        for message in counters["unimplemented"] - failures:
+            if skipped := _SKIPPED_FOR_A_LOOP.search(message):
+                cause = (
+                    f"{skipped[1]} runs eagerly, because it has a graph break, such as a lookup, in a loop"
+                )
+                self.breaks[cause] = None
+                if strict:
+                    raise RuntimeError(
+                        f"{self.name} has fullgraph=True, but {cause}. Unroll the loop, or set "
+                        "fullgraph=False."
+                    )
 
     def end_step(self) -> None:
         self._steps += 1
@@ -82,6 +96,7 @@ class Compilation:
         if self._logged or not self._steps:
             return
         self._logged = True
-        summary = f"{self.name}: graphs {self.graphs}, breaks {self.breaks.total()}, compile time {self.seconds:.1f} s"
-        causes = [f"{count} x {cause}" for cause, count in self.breaks.items()]
-        rank_zero_info("\n  ".join([summary, *causes, *self.remarks]))
+        summary = (
+            f"{self.name}: graphs {self.graphs}, breaks {len(self.breaks)}, compile time {self.seconds:.1f} s"
+        )
+        rank_zero_info("\n  ".join([summary, *self.breaks, *self.remarks]))

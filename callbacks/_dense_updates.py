@@ -1,7 +1,8 @@
-"""The updates of torch's SGD, Adagrad and Adam, in a form that compiles to one graph whatever a scheduler does.
+"""The updates of torch's SGD, Adagrad and Adam, in a form that is one graph under any scheduler.
 
-Compiled as it is, ``optimizer.step`` takes every hyperparameter but the rate for a constant, so a schedule of momentum
-recompiles it at each step. Here all of them, and the bias corrections, are worked out on the host and come in a tensor.
+Compiled as it is, ``optimizer.step`` takes every hyperparameter but the rate for a constant, so a schedule of
+momentum recompiles it at each step. Here all of them, and the bias corrections, are worked out on the host
+and come in a tensor.
 """
 
 import math

@@ -8,7 +8,7 @@ _ABSENT = object()
 
 
 class Around:
-    """Makes ``owner.name(...)`` call ``wrapper(method, ...)``. Several on one method can be removed in any order."""
+    """Makes ``owner.name(...)`` call ``wrapper(method, ...)``. Several can be removed in any order."""
 
     def __init__(self, owner: object, name: str, wrapper: Callable[..., Any]) -> None:
         self._attributes, self._name = vars(owner), name

@@ -11,6 +11,7 @@ from torchmetrics import Metric, MetricCollection
 from torchrec import EmbeddingBagCollection, EmbeddingCollection, JaggedTensor, KeyedJaggedTensor
 
 from lightning_rec.callbacks._compiling import INTENDED_BREAK, with_own_cache
+from lightning_rec.callbacks._hoisting import Hoisting
 from lightning_rec.strategies.modules import attachment_of
 
 Replacement = tuple[object, str, Callable[..., Any]]
@@ -18,9 +19,9 @@ Replacement = tuple[object, str, Callable[..., Any]]
 _MANUAL_OPTIMIZATION = ("manual_backward", "clip_gradients", "toggle_optimizer", "untoggle_optimizer")
 
 
-def replacements(model: LightningModule) -> Iterator[Replacement]:
+def replacements(model: LightningModule, hoisting: Hoisting) -> Iterator[Replacement]:
     """The methods to swap while the compiled step runs."""
-    yield from _of_module(model)
+    yield from _of_module(model, hoisting)
     if not model.automatic_optimization:
         optimizers, schedulers = model.optimizers(), model.trainer.lr_scheduler_configs
         calls: list[tuple[object, str]] = [(model, name) for name in _MANUAL_OPTIMIZATION]
@@ -37,19 +38,20 @@ def mark_jagged(jagged: JaggedTensor | KeyedJaggedTensor) -> None:
             torch._dynamo.maybe_mark_dynamic(tensor, 0)
 
 
-def _of_module(module: nn.Module) -> Iterator[Replacement]:
+def _of_module(module: nn.Module, hoisting: Hoisting) -> Iterator[Replacement]:
     if _stays_eager(module):
         for name in ("forward", "update") if isinstance(module, Metric | MetricCollection) else ("forward",):
-            yield module, name, _eagerly(getattr(module, name))
+            yield module, name, hoisting.forward_of(module, _eagerly(getattr(module, name)))
     elif _is_stock_block(module):
         yield module, "forward", _as_own_frame(module.forward)
     else:
         for child in module.children():
-            yield from _of_module(child)
+            yield from _of_module(child, hoisting)
 
 
 def _stays_eager(module: nn.Module) -> bool:
-    # Collections split their ids by sizes that change with each batch, and metrics count their calls in Python.
+    # Collections split their ids by sizes that change with each batch, and metrics count their calls in
+    # Python.
     by_kind = isinstance(module, EmbeddingBagCollection | EmbeddingCollection | Metric | MetricCollection)
     sparse_gradient = isinstance(module, nn.Embedding | nn.EmbeddingBag) and module.sparse
     return by_kind or sparse_gradient or attachment_of(module) is not None
@@ -61,7 +63,7 @@ def _is_stock_block(module: nn.Module) -> bool:
 
 
 def _as_own_frame(forward: Callable[..., Any]) -> Callable[..., Any]:
-    """Dynamo gives up a function that looks ids up in a loop, and never starts a graph in torch's own modules."""
+    """Dynamo gives up a function with a lookup in a loop, and starts no graph in torch's own modules."""
 
     def block(*args: Any, **kwargs: Any) -> Any:
         return forward(*args, **kwargs)

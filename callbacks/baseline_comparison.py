@@ -16,6 +16,7 @@ from typing_extensions import override
 
 from lightning_rec.callbacks._baseline import record, report
 from lightning_rec.callbacks._baseline.checks import Tolerances, tolerances_of
+from lightning_rec.callbacks._baseline.report import StepResult
 from lightning_rec.callbacks._baseline.step import ComparedStep
 from lightning_rec.callbacks._baseline.tables import row_tables
 from lightning_rec.callbacks._baseline.twin import Twin
@@ -28,23 +29,25 @@ from lightning_rec.strategies.modules import attachment_of
 
 
 class BaselineComparison(Callback):
-    """Repeats a fit's first steps on an eager, unsharded, unpipelined twin with plain torch optimizers, and compares.
+    """Repeats a fit's first steps on an eager, unsharded, unpipelined twin with plain torch optimizers.
 
-    It compares the loss, the outputs, the dense weights, the table rows that were looked up, and the optimizer's
-    state. The run itself goes exactly as it would without the callback.
+    It compares the loss, the outputs, the dense weights, the table rows that were looked up, and the
+    optimizer's state. The run itself goes exactly as it would without the callback.
 
     Args:
         steps: How many optimizer steps to compare, from the start of the fit.
         on_mismatch: ``"raise"`` stops the run, and ``"warn"`` lets it go on.
         steps_after_compile: How many steps to compare from the one at which `CompileModel` starts.
-        output_tolerance: For the loss and the outputs, relative to their largest value. By default it follows the
-            precision, as the next does.
+        output_tolerance: For the loss and the outputs, relative to their largest value. By default it follows
+            the precision, as the next does.
         update_tolerance: For weights and state, relative to the norm of their change in the step.
-        report_path: Where the JSON report goes. By default, ``baseline_comparison.json`` in the Trainer's log_dir.
+        report_path: Where the JSON report goes. By default, ``baseline_comparison.json`` in the Trainer's
+            log_dir.
         save_record: A file in which to keep the record of this run.
         compare_with: The record of an earlier run, which this one must match too.
         max_table_copy_mb: The twin copies tables whole up to this total, and keeps only rows of the rest.
-        share: Attributes of the model that the twin uses as they are, because they are big or cannot be copied.
+        share: Attributes of the model that the twin uses as they are, because they are big or cannot be
+            copied.
     """
 
     report: dict[str, Any] | None = None
@@ -89,8 +92,8 @@ class BaselineComparison(Callback):
         given = [os.path.realpath(path) for path in paths if path is not None]
         if len(set(given)) < len(given):
             raise ValueError(
-                "Two of `report_path`, `save_record` and `compare_with` are the same file, so one would overwrite the "
-                "other. Give each its own."
+                "Two of `report_path`, `save_record` and `compare_with` are the same file, so one would "
+                "overwrite the other. Give each its own."
             )
         self._report_path, self._save_record, self._compare_with = paths
         self._steps, self._on_mismatch, self._steps_after_compile = steps, on_mismatch, steps_after_compile
@@ -122,7 +125,7 @@ class BaselineComparison(Callback):
         self._compiler = next(
             (c for c in getattr(trainer, "callbacks", ()) if isinstance(c, CompileModel)), None
         )
-        self._results: list[report.StepResult] = []
+        self._results: list[StepResult] = []
         self._entries: dict[int, record.Entry] = {}
         self._loaded: deque[Any] = deque()
         self._begun = -1
@@ -183,7 +186,8 @@ class BaselineComparison(Callback):
         step.stopwatch.switch(False)
         if trainer.global_step == step.number:
             return
-        # If the optimizer has not stepped, only the model's own `optimizer_step` or the loss scaler may be the cause.
+        # If the optimizer has not stepped, only the model's own `optimizer_step` or the loss scaler may be
+        # the cause.
         if not step.predicted and type(pl_module).optimizer_step is LightningModule.optimizer_step:
             step.predict(trainer.optimizers[0])
         step.compare(trainer.optimizers[0])
@@ -214,7 +218,7 @@ class BaselineComparison(Callback):
             return run(*args)
         return self._step.training_step(run, args, self._passed_over, self._compiling)
 
-    def _conclude_step(self, trainer: Trainer, result: report.StepResult) -> None:
+    def _conclude_step(self, trainer: Trainer, result: StepResult) -> None:
         first_mismatch = result.failures and not any(earlier.failures for earlier in self._results)
         self._results.append(result)
         for logger in trainer.loggers:
@@ -244,8 +248,9 @@ class BaselineComparison(Callback):
         self._world.gather(None)
         if complete and self._compare_with is not None and not self._recorded.keys() & self._entries.keys():
             message = (
-                f"{self._compare_with} has steps {list(self._recorded)}, and this run compared {list(self._entries)}, "
-                "so nothing was checked against it. Start both runs from the same step."
+                f"{self._compare_with} has steps {list(self._recorded)}, and this run compared "
+                f"{list(self._entries)}, so nothing was checked against it. Start both runs from the same "
+                "step."
             )
             if self._on_mismatch == "raise":
                 raise ValueError(message)
@@ -260,31 +265,37 @@ class BaselineComparison(Callback):
 def _refuse_unfit_loop(trainer: Trainer, model: LightningModule) -> None:
     if not model.automatic_optimization:
         raise ValueError(
-            "BaselineComparison cannot follow manual optimization, because its twin's step would drive the run's own "
-            "optimizers. Compare a version of the model with automatic optimization, or remove the callback."
+            "BaselineComparison cannot follow manual optimization, because its twin's step would drive the "
+            "run's own optimizers. Compare a version of the model with automatic optimization, or remove "
+            "the callback."
         )
     if "dataloader_iter" in signature(model.training_step).parameters:
         raise ValueError(
-            "BaselineComparison cannot repeat a `training_step` that takes `dataloader_iter`, because its twin would "
-            "use up batches. Take `batch` instead, or remove the callback."
+            "BaselineComparison cannot repeat a `training_step` that takes `dataloader_iter`, because its "
+            "twin would use up batches. Take `batch` instead, or remove the callback."
         )
     # DeepSpeed's strategy is a DDPStrategy too, and the only one that accumulates gradients itself.
     strategy = trainer.strategy
     if not isinstance(strategy, SingleDeviceStrategy | DDPStrategy) or strategy.handles_gradient_accumulation:
         raise ValueError(
-            f"BaselineComparison needs the dense layers whole on each rank, which {type(strategy).__name__} does not "
-            "keep. Use 'rec_sharded', 'ddp' or one device, or remove the callback."
+            f"BaselineComparison needs the dense layers whole on each rank, which {type(strategy).__name__} "
+            "does not keep. Use 'rec_sharded', 'ddp' or one device, or remove the callback."
         )
 
 
 def _refuse_unfit_optimizers(trainer: Trainer) -> None:
+    if any(hasattr(weight, "_in_backward_optimizers") for weight in trainer.lightning_module.parameters()):
+        raise ValueError(
+            "BaselineComparison cannot follow `apply_optimizer_in_backward` under this strategy. Use "
+            "'rec_sharded', or give those parameters to the optimizer in configure_optimizers()."
+        )
     for optimizer in parts_of(trainer.optimizers):
         wraps = any(isinstance(value, Optimizer) for value in vars(optimizer).values())
         if wraps or isinstance(optimizer, LBFGS):
             cause = "wraps another optimizer" if wraps else "evaluates the loss many times a step"
             raise ValueError(
-                f"BaselineComparison cannot copy the step of {type(optimizer).__name__}, which {cause}. Compare with "
-                "a plain optimizer, or remove the callback."
+                f"BaselineComparison cannot copy the step of {type(optimizer).__name__}, which {cause}. "
+                "Compare with a plain optimizer, or remove the callback."
             )
 
 
@@ -297,6 +308,6 @@ def _refuse_unfit_sharing(model: LightningModule, names: list[str]) -> None:
         weights = value.parameters() if parts else [value] if isinstance(value, Tensor) else []
         if any(weight.requires_grad for weight in weights) or any(map(attachment_of, parts)):
             raise ValueError(
-                f"`share` names '{name}', which holds trainable weights or a fused table, so the twin would disturb "
-                "the run. Take it out of `share`."
+                f"`share` names '{name}', which holds trainable weights or a fused table, so the twin would "
+                "disturb the run. Take it out of `share`."
             )

@@ -1,7 +1,7 @@
 """Compiles the training step."""
 
 from collections.abc import Callable
-from contextlib import ExitStack
+from contextlib import ExitStack, nullcontext
 from typing import Any
 
 import torch
@@ -10,6 +10,7 @@ from torchrec import KeyedJaggedTensor
 from typing_extensions import override
 
 from lightning_rec.callbacks._compiling import Compilation, check_backend
+from lightning_rec.callbacks._hoisting import Hoisting
 from lightning_rec.callbacks._patching import Around, replaced
 from lightning_rec.callbacks._step_parts import mark_jagged, replacements
 from lightning_rec.strategies._lightning import is_new_training_batch
@@ -27,26 +28,29 @@ _DYNAMO_CONFIG = {
 class CompileModel(Callback):
     """Runs ``training_step`` eagerly at first, and then through ``torch.compile``.
 
-    Lookups and metrics stay eager, between the graphs, and ``self.log`` takes effect when the step returns. The model
-    is changed only while a step runs, so checkpoints, copies and evaluation see the plain model.
+    Lookups and metrics stay eager, between the graphs, and ``self.log`` takes effect when the step returns.
+    The model is changed only while a step runs, so checkpoints, copies and evaluation see the plain model.
 
     Args:
         backend: As for ``torch.compile``.
-        fullgraph: Make any graph break an error, other than those at lookups, metrics and manual optimizer calls.
+        fullgraph: Make any graph break an error, other than those at lookups, metrics and manual optimizer
+            calls.
         dynamic: As for ``torch.compile``.
         compile_on_step: How many batches of each fit run eagerly first.
         mode: As for ``torch.compile``.
-        options: As for ``torch.compile``, but allowed beside ``mode``. Inductor gets ``fallback_random=True`` unless
-            this says otherwise, so that dropout draws what it would draw eagerly.
+        options: As for ``torch.compile``, but allowed beside ``mode``. Inductor gets ``fallback_random=True``
+            unless this says otherwise, so that dropout draws what it would draw eagerly.
         dynamo_config: Settings of ``torch._dynamo.config`` that hold during the step.
         pre_compile_fn: Called with the model before the first compiled step.
         post_compile_fn: Called with the model after the first compiled step.
         input_transformer: Maps each training batch, eager steps' too, once it is on the device.
+        hoist_lookups: Make the lookups of plain tables before the step, if the eager steps took their ids
+            straight from the batch. They then break no graph.
     """
 
     def __init__(
         self,
-        backend: str | Callable[..., Any] = "inductor",
+        backend: Callable[..., Any] | str = "inductor",
         fullgraph: bool = False,
         dynamic: bool | None = None,
         compile_on_step: int = 3,
@@ -56,6 +60,7 @@ class CompileModel(Callback):
         pre_compile_fn: Callable[[LightningModule], Any] | None = None,
         post_compile_fn: Callable[[LightningModule], Any] | None = None,
         input_transformer: Callable[[Any], Any] | None = None,
+        hoist_lookups: bool = True,
     ) -> None:
         check_backend(backend, mode)
         if compile_on_step < 0:
@@ -77,7 +82,7 @@ class CompileModel(Callback):
         self._fullgraph, self._compile_on_step = fullgraph, compile_on_step
         self._dynamo_config = {**_DYNAMO_CONFIG, **(dynamo_config or {})}
         self._pre_compile_fn, self._post_compile_fn = pre_compile_fn, post_compile_fn
-        self._input_transformer = input_transformer
+        self._input_transformer, self._hoist_lookups = input_transformer, hoist_lookups
         self._batches = 0
         self._compilation = Compilation("CompileModel")
         self._installed = ExitStack()
@@ -91,12 +96,16 @@ class CompileModel(Callback):
     def on_fit_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         self._batches, self._compilation = 0, Compilation("CompileModel")
         compiled_step: Callable[..., Any] | None = None
+        hoisting = Hoisting(pl_module)
+        # Under manual optimization, a step may update the tables between two lookups.
+        hoists = self._hoist_lookups and pl_module.automatic_optimization
 
         def step(strategy_step: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
             nonlocal compiled_step
             if not self._due:
-                return strategy_step(*args, **kwargs)
-            compiled_step = compiled_step or self._compile(pl_module)
+                with hoisting.learning(dict(leaves(args[0]))) if hoists else nullcontext():
+                    return strategy_step(*args, **kwargs)
+            compiled_step = compiled_step or self._compile(pl_module, hoisting)
             with replaced([(pl_module, "training_step", compiled_step)]):
                 return strategy_step(*args, **kwargs)
 
@@ -126,7 +135,7 @@ class CompileModel(Callback):
         self._batches += 1
 
     @override
-    def on_fit_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
+    def teardown(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
         self._compilation.log_once()
         self._installed.close()
 
@@ -134,7 +143,7 @@ class CompileModel(Callback):
     def on_exception(self, trainer: Trainer, pl_module: LightningModule, exception: BaseException) -> None:
         self._installed.close()
 
-    def _compile(self, model: LightningModule) -> Callable[..., Any]:
+    def _compile(self, model: LightningModule, hoisting: Hoisting) -> Callable[..., Any]:
         if self._pre_compile_fn is not None:
             self._pre_compile_fn(model)
         compiled = torch.compile(model.training_step, **self._arguments)
@@ -143,18 +152,23 @@ class CompileModel(Callback):
         def postponed(method: str) -> Callable[..., None]:
             return lambda *args, **kwargs: logged.append((method, args, kwargs))
 
-        swaps = [*replacements(model), *((model, name, postponed(name)) for name in ("log", "log_dict"))]
+        swaps = [
+            *replacements(model, hoisting),
+            *((model, name, postponed(name)) for name in ("log", "log_dict")),
+        ]
 
         def training_step(*args: Any, **kwargs: Any) -> Any:
-            for _, leaf in leaves(args[:1]):
+            batch = dict(leaves(args[0]))
+            for leaf in batch.values():
                 if isinstance(leaf, KeyedJaggedTensor):
                     mark_jagged(leaf)
             logged.clear()
             with (
+                hoisting.hoisted(batch),
                 replaced(swaps),
                 torch._dynamo.config.patch(self._dynamo_config),
                 torch._dynamo.error_on_graph_break(self._fullgraph),
-                self._compilation.watch(),
+                self._compilation.watch(strict=self._fullgraph),
             ):
                 output = compiled(*args, **kwargs)
             for method, log_args, log_kwargs in logged:

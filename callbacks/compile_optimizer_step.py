@@ -18,8 +18,9 @@ from lightning_rec.optim.split import parts_of
 class CompileOptimizerStep(Callback):
     """Compiles the update of SGD, Adagrad, Adam and AdamW, alone or as parts of a ``SplitOptimizer``.
 
-    The closure, clipping and the loss scaler run eagerly before it. The optimizer keeps its class, its groups and its
-    state, so schedulers and checkpoints are as without this callback. Fused tables keep their own kernel.
+    The closure, clipping and the loss scaler run eagerly before it. The optimizer keeps its class, its groups
+    and its state, so schedulers and checkpoints are as without this callback. Fused tables keep their own
+    kernel.
 
     Args:
         backend: As for ``torch.compile``.
@@ -30,7 +31,7 @@ class CompileOptimizerStep(Callback):
 
     def __init__(
         self,
-        backend: str | Callable[..., Any] = "inductor",
+        backend: Callable[..., Any] | str = "inductor",
         fullgraph: bool = False,
         dynamic: bool | None = None,
         mode: str | None = None,
@@ -53,9 +54,9 @@ class CompileOptimizerStep(Callback):
         eager = " and ".join(dict.fromkeys(filter(None, reasons)))
         if all(reasons):
             raise ValueError(
-                f"CompileOptimizerStep has nothing to compile: the model's optimizer is {eager or 'missing'}. It "
-                "compiles SGD, Adagrad, Adam and AdamW, without fused, capturable or differentiable. Use one of "
-                "those, or remove the callback."
+                "CompileOptimizerStep has nothing to compile: the model's optimizer is "
+                f"{eager or 'missing'}. It compiles SGD, Adagrad, Adam and AdamW, without fused, capturable "
+                "or differentiable. Use one of those, or remove the callback."
             )
         if eager:
             self._compilation.remarks.append(f"{eager} is not compiled")
@@ -84,7 +85,7 @@ class CompileOptimizerStep(Callback):
 
 
 class _CompiledStep:
-    """Step hooks that update the parameters, and hide their gradients so that torch's own step passes them by."""
+    """Step hooks that update the parameters, and hide their gradients from torch's own step."""
 
     def __init__(self, compiled: Callable[[list[Bucket]], None], compilation: Compilation) -> None:
         self._compiled, self._compilation = compiled, compilation

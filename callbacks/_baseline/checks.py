@@ -66,7 +66,7 @@ def check_outputs(run: Outputs, twin: Outputs, tolerance: float) -> Iterator[Che
 
 
 def output_error(actual: Tensor, expected: Tensor) -> float:
-    """The largest difference, over the largest value. Values that nearly cancel get no tighter than 0.01 does."""
+    """The largest difference over the largest value, which has a floor because values may cancel."""
     if actual.shape != expected.shape:
         return math.inf
     if not expected.numel():
@@ -96,7 +96,8 @@ def check_update(
     change = _finite(expected.after.double() - expected.before)
     size = max(float(change.norm()), float(_finite(actual - expected.before).norm()))
     yield Check(name, _number(excess.norm() / size) if excess.any() else 0.0, tolerance)
-    # Rounding errors point every way, and a wrong rate points along the update, so that direction is held tighter.
+    # Rounding errors point every way, and a wrong rate points along the update, so that direction is held
+    # tighter.
     if change.count_nonzero() >= _ENOUGH_FOR_A_MEAN:
         yield Check(
             f"step size of {name}",

@@ -54,7 +54,7 @@ class RandomState:
 
 
 class _ClonedTensors(TorchFunctionMode):
-    """``deepcopy`` refuses a tensor that has a graph, and for a slice of a data set it copies the data set."""
+    """``deepcopy`` refuses a tensor with a graph, and for a slice of a data set it copies the data set."""
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if func is Tensor.__deepcopy__:
@@ -99,8 +99,8 @@ def plain_copy(
             vars(memo[id(module)]).update(copy_of(module.__getstate__(), memo))
     except Exception as error:
         raise TypeError(
-            f"BaselineComparison cannot copy the model for its twin: {error}. Name the attribute that holds this in "
-            "`share`, and the twin will use the model's own."
+            f"BaselineComparison cannot copy the model for its twin: {error}. Name the attribute that holds "
+            "this in `share`, and the twin will use the model's own."
         ) from error
     twin.trainer = cast(Trainer, quiet)
     attributes = vars(twin)
@@ -132,7 +132,7 @@ def copy_of_parameter(weight: nn.Parameter) -> nn.Parameter:
 def plain_optimizer(
     optimizer: Optimizer, weights: Mapping[Tensor, Tensor], state: dict[Tensor, Any]
 ) -> Optimizer:
-    """An optimizer of the same class and present settings for other parameters, with none of the run's hooks."""
+    """An optimizer of the same class and settings for other parameters, without the run's hooks."""
     twin = object.__new__(type(optimizer))
     for name, value in vars(optimizer).items():
         if name not in ("state", "param_groups", "parts", "step"):

@@ -1,4 +1,4 @@
-"""Works out, with plain torch optimizers, what the run's optimizer step should make of the weights and the state."""
+"""Works out, with plain torch optimizers, what the run's step should make of the weights and the state."""
 
 import math
 from collections import defaultdict
@@ -16,10 +16,19 @@ from lightning_rec.callbacks._baseline.twin import Twin
 from lightning_rec.optim.split import parts_of
 from lightning_rec.strategies.updates import steps_taken
 
+Error = Callable[[Tensor, float], Tensor]
+
+_ERRORS: tuple[Error, ...] = (
+    lambda grad, size: grad + size,
+    lambda grad, size: grad - size,
+    # A square is least at zero, which lies between the other two.
+    lambda grad, size: grad - grad.clamp(-size, size),
+)
+
 
 @dataclass
 class Expected:
-    """A tensor before and after the twin's update, and the range that rounding errors in the gradient allow."""
+    """A tensor before and after the twin's update, and the range that rounding in the gradient allows."""
 
     before: Tensor
     after: Tensor
@@ -56,18 +65,23 @@ class Prediction:
         self._twin, self._optimizer = twin, optimizer
         self.slots = [*self._dense_slots(), *map(self._table_slot, twin.tables)]
         self._states = {slot.source: slot.read_state(optimizer) for slot in self.slots}
+        for slot in self.slots:
+            if slot.weight.grad is not None:
+                slot.weight.grad.div_(twin.world.size * (twin.loss_scale or 1.0))
+        unclipped = {slot.name: _typical_size(slot) for slot in self.slots}
         with RandomState(twin.world.device).replayed(), twin.isolated():
             with twin.stopwatch.switched(True):
                 self._settings = self._finish_gradients()
-            results = self._step(lambda slot: 0.0, timed=True)
+            results = self._step(None, {})
             self.expected = {
                 key: Expected(before, after, after, after) for key, (before, after) in results.items()
             }
             """By the parameter's name, and the name of the state, which is None for the weight."""
-            # Adam and Adagrad move a weight by the sign of its gradient, even where the gradient is rounding error.
-            spread = self._spread(gradient_error)
-            for sign in (-1, 1):
-                for key, (_, after) in self._step(lambda slot, sign=sign: sign * spread[slot.name]).items():  # type: ignore[misc]
+            # Adam and Adagrad move a weight by the sign of its gradient, even where the gradient is rounding
+            # error.
+            spread = self._spread(unclipped, gradient_error)
+            for error in _ERRORS:
+                for key, (_, after) in self._step(error, spread).items():
                     entry = self.expected[key]
                     entry.low, entry.high = torch.minimum(entry.low, after), torch.maximum(entry.high, after)
 
@@ -94,11 +108,9 @@ class Prediction:
         return Slot(f"{table.name}.weight", table.module.weight, weight, table, ids, looked_up)
 
     def _finish_gradients(self) -> Optimizer | None:
-        """Average, unscale and clip, through the model's own hooks. Returns None if the scaler would skip the step."""
+        """Clip, through the model's own hooks. Returns None if the scaler would skip the step."""
         twin, model, trainer = self._twin, self._twin.model, self._twin.run_model.trainer
         grads = [slot.weight.grad for slot in self.slots if slot.weight.grad is not None]
-        for grad in grads:
-            grad.div_(twin.world.size * (twin.loss_scale or 1.0))
         weights = {slot.source: slot.weight for slot in self.slots}
         # A parameter of a shared module has no copy, and no gradient either.
         others = {
@@ -114,22 +126,27 @@ class Prediction:
         )
         return None if overflow else optimizer
 
-    def _spread(self, gradient_error: float) -> Mapping[str, float]:
-        sizes = {slot.name: _typical_size(slot) for slot in self.slots}
-        # Some gradients, such as that of a bias before a normalization, are nothing but the others' rounding errors.
-        floor = max((sizes[slot.name] for slot in self.slots if slot.table is None), default=0.0) / 10
-        return {s.name: gradient_error * max(sizes[s.name], 0.0 if s.table else floor) for s in self.slots}
+    def _spread(self, unclipped: Mapping[str, float], gradient_error: float) -> Mapping[str, float]:
+        """How far rounding may have moved the elements of each gradient."""
+        # Some gradients, such as that of a bias before a norm, are only the others' rounding errors.
+        floor = max((unclipped[slot.name] for slot in self.slots if slot.table is None), default=0.0) / 10
+        spread = {}
+        for slot in self.slots:
+            size, before = _typical_size(slot), unclipped[slot.name]
+            kept = size / before if size < before else 1.0
+            spread[slot.name] = gradient_error * max(size, 0.0 if slot.table else floor * kept)
+        return spread
 
     def _step(
-        self, shift: Callable[[Slot], float], timed: bool = False
+        self, error: Error | None, spread: Mapping[str, float]
     ) -> dict[tuple[str, str | None], tuple[Tensor, Tensor]]:
-        """Each tensor before and after a step on copies, with a number added to each gradient."""
+        """Each tensor before and after a step on copies, with that error of that size in each gradient."""
         weights: dict[Tensor, Tensor] = {
             slot.weight: nn.Parameter(slot.weight.detach().clone()) for slot in self.slots
         }
         state: dict[Tensor, Any] = defaultdict(dict)
         for slot in self.slots:
-            weights[slot.weight].grad = _shifted(slot, shift(slot))
+            weights[slot.weight].grad = _gradient(slot, error, spread.get(slot.name, 0.0))
             state[weights[slot.weight]] = copy_of(self._states[slot.source])
         if self._settings is not None:
             others = {p: p for group in self._settings.param_groups for p in group["params"]}
@@ -137,7 +154,7 @@ class Prediction:
             tables = {weights[slot.weight]: slot for slot in self.slots if slot.table and slot.table.lazy}
             for part in parts_of([optimizer]):
                 _follow_the_rule_of_rows(part, tables)
-            with self._twin.stopwatch.switched(timed):
+            with self._twin.stopwatch.switched(error is None):
                 optimizer.step()
         results: dict[tuple[str, str | None], tuple[Tensor, Tensor]] = {}
         for slot in self.slots:
@@ -184,15 +201,19 @@ def _kept(slot: Slot, before: Tensor, after: Tensor) -> tuple[Tensor, Tensor]:
     return before, after.where(slot.looked_up[:, None], before)
 
 
-def _shifted(slot: Slot, shift: float) -> Tensor | None:
+def _gradient(slot: Slot, error: Error | None, size: float) -> Tensor | None:
     grad = slot.weight.grad
-    if grad is None:
-        return None
+    if grad is None or error is None:
+        return None if grad is None else grad.clone()
     if grad.is_sparse:
         grad = grad.coalesce().clone()
-        grad.values().add_(shift)
+        grad.values().copy_(error(grad.values(), size))
         return grad
-    return grad + (shift if slot.looked_up is None else (shift * slot.looked_up[:, None]).to(grad.dtype))
+    return (
+        error(grad, size)
+        if slot.looked_up is None
+        else error(grad, size).where(slot.looked_up[:, None], grad)
+    )
 
 
 def _typical_size(slot: Slot) -> float:

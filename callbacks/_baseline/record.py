@@ -1,4 +1,4 @@
-"""A run's record: for each step its loss and a sketch of each weight's change, the same on any plan and world size."""
+"""A run's record: each step's loss and a sketch of each weight's change, the same under any plan."""
 
 import json
 import math
@@ -29,7 +29,7 @@ class Entry(NamedTuple):
 
 
 def sketch(change: Tensor, rows: Tensor | None = None) -> list[float]:
-    """A count sketch, so the distance between two is about that between their tensors. The hash is part of the format.
+    """A count sketch: two are about as far apart as their tensors. The hash is part of the format.
 
     ``rows`` says which rows of a table ``change`` holds.
     """
@@ -45,7 +45,8 @@ def sketch(change: Tensor, rows: Tensor | None = None) -> list[float]:
 
 
 def check_against(recorded: Entry, entry: Entry, tolerances: Tolerances) -> Iterator[Check]:
-    # Unlike the twin, an earlier run does not start each step from this run's weights, so their losses drift apart.
+    # Unlike the twin, an earlier run does not start each step from this run's weights, so their losses drift
+    # apart.
     losses = torch.tensor([entry.loss, recorded.loss], dtype=torch.float64)
     yield Check("loss against the record", output_error(*losses), 10 * tolerances.output)
     for name in {**recorded.changes, **entry.changes}:

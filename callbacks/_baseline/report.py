@@ -32,7 +32,8 @@ class StepResult(NamedTuple):
     @property
     def notable(self) -> Check:
         """The first check that failed, or the one that came closest."""
-        return next(iter(self.failures), max(self.checks, key=lambda check: check.severity))
+        measured = [check for check in self.checks if check.tensor != BATCH]
+        return next(iter(self.failures), max(measured, key=lambda check: check.severity))
 
 
 def mismatch_message(result: StepResult) -> str:
@@ -46,8 +47,8 @@ def mismatch_message(result: StepResult) -> str:
     more = f", and {len(failures) - len(named)} more checks fail" if len(failures) > len(named) else ""
     if not result.draws_alike:
         advice = (
-            "The run drew other random numbers than the baseline. Under inductor, leave `fallback_random` on while "
-            "you compare."
+            "The run drew other random numbers than the baseline. Under inductor, leave `fallback_random` "
+            "on while you compare."
         )
     elif all(check.tensor.endswith("against the record") for check in failures):
         advice = "The run agrees with its twin, so look for a change of data, seed, model or settings."

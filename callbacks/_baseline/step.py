@@ -24,7 +24,7 @@ from lightning_rec.callbacks._baseline.twin import Stopwatch, Twin, outputs_of, 
 
 
 class ComparedStep:
-    """In order: `training_step` for each batch, `predict` before the run's update, `compare` after it, `finish`."""
+    """Call `training_step` for each batch, `predict` before the update, `compare` after it, and `finish`."""
 
     def __init__(self, number: int, twin: Twin, tolerances: Tolerances, recording: bool) -> None:
         self.number, self._twin, self._tolerances, self._recording = number, twin, tolerances, recording
@@ -40,7 +40,7 @@ class ComparedStep:
     def training_step(
         self, run: Callable[..., Any], args: tuple[Any, ...], passed_over: list[Any], compiled: bool
     ) -> Any:
-        """``passed_over`` holds the batches that the loader gave before this one, and that no step has had."""
+        """``passed_over`` holds the batches that the loader gave before this one, and no step has had."""
         twin, model = self._twin, self._twin.run_model
         self._compiled |= compiled
         self._lost_batches += len(passed_over)

@@ -1,4 +1,4 @@
-"""The twin's form of a table that is fused or too big to copy: it holds only the rows that one step looks up."""
+"""The twin's form of a table that is fused or too big to copy: only the rows that one step looks up."""
 
 from collections import Counter
 from collections.abc import Sequence
@@ -31,8 +31,8 @@ class _Withheld(ShardParameter):
             leaves = torch.utils._pytree.tree_leaves((args, kwargs))
             name = next(leaf.table_name for leaf in leaves if isinstance(leaf, cls))
             raise RuntimeError(
-                f"The step uses the weight of table '{name}' directly, but BaselineComparison keeps only the rows "
-                "that are looked up. Raise its `max_table_copy_mb` until that table fits."
+                f"The step uses the weight of table '{name}' directly, but BaselineComparison keeps only the "
+                "rows that are looked up. Raise its `max_table_copy_mb` until that table fits."
             ) from None
 
 
@@ -68,7 +68,7 @@ class RowTable:
         return withheld.requires_grad_(weight.requires_grad)
 
     def read(self, ids: Tensor, state: Tensor | None = None) -> Tensor:
-        """Those rows of the weight, or of one of its state tensors. Collective, and every rank gives the same ids."""
+        """Those rows of the weight, or of a state tensor. Collective: every rank gives the same ids."""
         table = self._sharded
         if table is None:
             return (self.module.weight.detach() if state is None else state)[ids]
@@ -116,7 +116,8 @@ class RowTable:
     def take_gradient(self) -> tuple[Tensor, Tensor, Tensor | None]:
         """The ids to compare, which of them any rank looked up, and their gradient summed over the ranks.
 
-        The others are a sample of the last step's rows and of the whole table, to see what becomes of idle rows.
+        The others are a sample of the last step's rows and of the whole table, to see what becomes of idle
+        rows.
         """
         lookups = [(ids, rows.grad) for ids, rows in self._lookups if rows.grad is not None]
         self._lookups = []

@@ -1,7 +1,7 @@
 """Runs the batches of one optimizer step through an eager, unsharded copy of the model.
 
-The twin starts every optimizer step from the run's own weights and state. So rounding errors never add up, a mismatch
-shows in the step that caused it, and a table costs only the rows of that step.
+The twin starts every optimizer step from the run's own weights and state. So rounding errors never add up, a
+mismatch shows in the step that caused it, and a table costs only the rows of that step.
 """
 
 import time
@@ -50,7 +50,7 @@ class Stopwatch:
 
 
 class Twin:
-    """For each batch: `take` before the run's step, and `run` after it, while the weights are still the same."""
+    """For each batch: `take` before the run's step, and `run` after it, before the weights change."""
 
     model: LightningModule
 
@@ -109,8 +109,9 @@ class Twin:
         def refuse(module: nn.Module, args: Any) -> None:
             if module in self._private_modules:
                 raise RuntimeError(
-                    f"BaselineComparison's twin called the run's own {type(module).__name__}, through a lambda or a "
-                    "global that a copy cannot replace. Reach the module through a method of the model instead."
+                    f"BaselineComparison's twin called the run's own {type(module).__name__}, through a "
+                    "lambda or a global that a copy cannot replace. Reach the module through a method of "
+                    "the model instead."
                 )
 
         with torch.compiler.set_stance("force_eager"), register_module_forward_pre_hook(refuse):
@@ -163,6 +164,6 @@ def _children(module: nn.Module, prefix: str = "") -> Iterator[tuple[str, nn.Mod
 
 
 def _floats(value: Any) -> list[Tensor]:
-    """Integers, such as predicted classes, are left out, because the smallest rounding error can change one."""
+    """Integers, such as predicted classes, are left out, because any rounding error can change one."""
     leaves = torch.utils._pytree.tree_leaves(value)
     return [leaf.detach().clone() for leaf in leaves if isinstance(leaf, Tensor) and leaf.is_floating_point()]

@@ -1,0 +1,217 @@
+"""BaselineComparison passes honest runs, and leaves them exactly as they are."""
+
+import os
+import random
+from functools import partial
+
+import lightning as L
+import numpy as np
+import pytest
+import torch
+import torchmetrics
+from lightning.pytorch.plugins import MixedPrecision
+from torch import nn
+from torch.optim import SGD, Adagrad, Adam, AdamW, RMSprop, SparseAdam
+
+from lightning_rec.callbacks import BaselineComparison
+from lightning_rec.optim import RowWiseAdagrad, SplitOptimizer
+from tests import ranks
+from tests.callbacks.models import MODELS, Plain, over_all, plain_batches, scheduled, toy_batches
+from tests.toy import Loader, Toy, assert_same, fit, make_trainer, weights
+
+# isort: split
+from torchrec import DataType
+
+MIXED = {"shared": "row_wise", "mean": "column_wise", "again": "data_parallel", "history": "table_wise"}
+OPTIMIZERS = {
+    "nesterov": scheduled(over_all(SGD, lr=0.1, momentum=0.9, nesterov=True, weight_decay=0.1)),
+    "dampened": over_all(SGD, lr=0.1, momentum=0.9, dampening=0.5),
+    "adagrad": over_all(Adagrad, lr=0.1, lr_decay=0.1, weight_decay=0.1, initial_accumulator_value=0.1),
+    "adam": over_all(Adam, lr=0.01, eps=1e-3, weight_decay=0.1),
+    "adamw": scheduled(over_all(AdamW, weight_decay=0.5)),
+    "split": scheduled(lambda model: SplitOptimizer(model, RowWiseAdagrad, Adam)),
+    "no fused form": over_all(RMSprop),
+}
+
+
+def check(make_model, batches, world=1, comparison=None, steps=5, plugin=lambda: None, **options):
+    """Fit with and without the callback, which raises on a mismatch. Returns the last step's checks."""
+    directory = os.getcwd()
+
+    def both():
+        callback = BaselineComparison(steps, **comparison or {})
+        train = partial(fit, make_model, world, batches=batches, default_root_dir=directory, **options)
+        assert_same(train(callbacks=[callback], plugins=plugin()), train(plugins=plugin()), tolerance=0)
+        return callback.report
+
+    report = ranks.run(both, world=world)[0]
+    assert report["passed"]
+    assert len(report["steps"]) == steps
+    return {entry["tensor"]: entry for entry in report["steps"][-1]["checks"]}
+
+
+@pytest.mark.parametrize("optimizer", OPTIMIZERS)
+@pytest.mark.parametrize("strategy", ["rec_sharded", "auto"])
+def test_every_optimizer_passes_with_only_rows_of_the_tables(strategy, optimizer):
+    checks = check(
+        partial(Plain, OPTIMIZERS[optimizer], 0.3),
+        plain_batches,
+        1,
+        {"max_table_copy_mb": 0},
+        strategy=strategy,
+    )
+    assert ("rows of 'history.weight'" in checks) == (optimizer != "no fused form")
+    assert {"loss", "output of 'history'", "output of 'mlp'", "'mlp.0.weight'"} <= set(checks)
+
+
+@pytest.mark.parametrize("strategy", ["rec_sharded", "auto"])
+@pytest.mark.parametrize("megabytes", [0, 64])
+def test_sparse_gradients_pass(strategy, megabytes):
+    model = partial(Plain, lambda model: SplitOptimizer(model, SparseAdam, Adam), sparse=True)
+    check(model, plain_batches, 1, {"max_table_copy_mb": megabytes}, strategy=strategy)
+
+
+@pytest.mark.parametrize(
+    "strategy", [{}, {"use_experimental_tbe": False}, {"exclude": ["mean", "tiny"]}, "auto"], ids=str
+)
+def test_collections_pass(strategy):
+    assert {"output of 'bags'", "output of forward"} <= set(check(Toy, toy_batches, strategy=strategy))
+
+
+@pytest.mark.parametrize(
+    ("model", "strategy"),
+    [
+        ("collections", {"sharding": MIXED}),
+        ("plain", {"sharding": "row_wise", "pipeline": False}),
+        ("plain", "ddp"),
+    ],
+    ids=["collections", "plain", "ddp"],
+)
+def test_two_ranks_pass_with_accumulation_and_clipping(model, strategy):
+    model_type, batches = MODELS[model]
+    make_model = partial(model_type, OPTIMIZERS["adamw"], **({"dropout": 0.3} if model == "plain" else {}))
+    options = {"strategy": strategy, "accumulate_grad_batches": 3, "gradient_clip_val": 0.1}
+    check(make_model, batches, 2, {"max_table_copy_mb": 0}, steps=3, **options)
+
+
+@pytest.mark.parametrize(
+    ("precision", "tolerance"), [("bf16-mixed", 4e-2), ("bf16-true", 4e-2), ("64-true", 1e-9)]
+)
+def test_tolerances_follow_the_precision(precision, tolerance):
+    assert check(Plain, plain_batches, precision=precision)["loss"]["tolerance"] == tolerance
+
+
+def test_half_precision_tables_pass_at_the_tolerance_of_fp32():
+    assert check(partial(Toy, data_type=DataType.BF16), toy_batches)["loss"]["tolerance"] == 1e-4
+
+
+def test_a_loss_scaler_passes_through_its_overflows():
+    scalers = []
+
+    def plugin():
+        scalers.append(torch.amp.GradScaler("cpu", init_scale=2.0**19))
+        return MixedPrecision("16-mixed", "cpu", scalers[-1])
+
+    check(Plain, plain_batches, plugin=plugin, steps=8, gradient_clip_val=0.1)
+    assert 2.0**12 < scalers[0].get_scale() < 2.0**19
+
+
+class Busy(Plain):
+    """Draws from every generator, keeps state of all kinds, changes its batch, and edits its gradients."""
+
+    def __init__(self):
+        super().__init__(over_all(Adam), dropout=0.3)
+        random.seed(0)
+        np.random.seed(0)
+        self.mlp.insert(1, nn.BatchNorm1d(8))
+        self.item.weight.requires_grad_(False)
+        self.unused = nn.Embedding(5, 2)
+        self.own_generator, self.metric, self.seen = np.random.default_rng(0), torchmetrics.MeanMetric(), []
+
+    def on_train_batch_start(self, batch, batch_idx):
+        self.temperature = 1 + batch_idx
+
+    def training_step(self, batch, batch_idx):
+        batch["labels"].add_(random.random() + np.random.rand() + self.own_generator.random())
+        self.last_loss = super().training_step(batch, batch_idx) / self.temperature
+        self.seen.append(batch["ids"].tolist())
+        self.metric(self.last_loss.detach())
+        self.log("mean", self.metric, on_epoch=True, batch_size=1)
+        self.logger.log_metrics({"direct": batch_idx})
+        return {"loss": self.last_loss, "scores": self.last_loss.detach() * torch.ones(3)}
+
+    def validation_step(self, batch, batch_idx):
+        self.log("validation", self.embed(batch).sum(), batch_size=1)
+
+    def on_before_optimizer_step(self, optimizer):
+        nn.utils.clip_grad_value_(self.parameters(), 0.01)
+
+    def optimizer_step(self, epoch, batch_idx, optimizer, optimizer_closure):
+        optimizer.param_groups[0]["lr"] = 0.002 * self.global_step
+        optimizer.step(closure=optimizer_closure)
+        self.mlp[0].weight.detach().clamp_(-0.2, 0.2)
+
+
+class Listening(L.pytorch.loggers.logger.DummyLogger):
+    def __init__(self):
+        super().__init__()
+        self.heard = []
+
+    def log_metrics(self, metrics, step=None):
+        self.heard.append((step, dict(metrics)))
+
+
+@pytest.mark.parametrize("strategy", ["rec_sharded", "auto"])
+def test_random_numbers_logs_metrics_and_data_order_are_undisturbed(strategy):
+    def train(*callbacks):
+        model, logger = Busy(), Listening()
+        options = {"logger": logger, "log_every_n_steps": 1, "val_check_interval": 3, "max_epochs": 2}
+        trainer = make_trainer(strategy=strategy, callbacks=list(callbacks), **options)
+        loader = torch.utils.data.DataLoader(plain_batches(0).batches, batch_size=None, shuffle=True)
+        trainer.fit(model, loader, plain_batches(1, steps=2))
+        ours = [entry for entry in logger.heard if "baseline/loss" in entry[1]]
+        draws = random.random(), np.random.rand(), torch.rand(1).item()
+        return (
+            weights(model),
+            ([entry for entry in logger.heard if entry not in ours], model.seen, draws),
+            ours,
+        )
+
+    with_callback, without = train(BaselineComparison(steps=11)), train()
+    assert_same(with_callback[0], without[0], tolerance=0)
+    assert with_callback[1] == without[1]
+    assert [(step, metrics["baseline/passed"]) for step, metrics in with_callback[2]] == [
+        (s, 1) for s in range(11)
+    ]
+
+
+class Tied(Plain):
+    def training_step(self, batch, batch_idx):
+        return (
+            super().training_step(batch, batch_idx)
+            + (self.user(batch["ids"]) @ self.item.weight.T).square().mean()
+        )
+
+
+def test_a_table_that_is_read_directly_passes_if_it_can_be_copied():
+    assert "'item.weight'" in check(Tied, plain_batches, strategy="auto")
+    assert "'item.weight'" in check(
+        Tied, plain_batches, 1, {"max_table_copy_mb": 0}, strategy={"exclude": ["item"]}
+    )
+    with pytest.raises(RuntimeError, match=r"table 'item' directly.*max_table_copy_mb"):
+        check(Tied, plain_batches, 1, {"max_table_copy_mb": 0}, strategy="auto")
+
+
+def test_empty_bags_and_skipped_steps_pass():
+    class Skipping(Plain):
+        def training_step(self, batch, batch_idx):
+            return None if batch_idx == 2 else super().training_step(batch, batch_idx)
+
+    def batches(rank):
+        loader = plain_batches(rank)
+        loader.batches[1].update(
+            history=torch.empty(0, dtype=torch.int64), offsets=torch.zeros(6, dtype=torch.int64)
+        )
+        return Loader(loader)
+
+    check(partial(Skipping, over_all(Adam)), batches)

@@ -1,0 +1,102 @@
+import json
+import sys
+from inspect import signature
+from pathlib import Path
+
+import pytest
+import yaml
+from lightning.pytorch.cli import LightningCLI
+
+from lightning_rec.callbacks import BaselineComparison, CompileModel, CompileOptimizerStep
+from tests.callbacks.models import Plain
+from tests.callbacks.test_baseline_record import FORMAT_1, by_formula, fixed_batches
+
+CALLS = []
+HERE = "tests.callbacks.test_options"
+
+
+def note(value):
+    CALLS.append(type(value).__name__)
+    return value
+
+
+def backend(graph, example_inputs, **options):
+    CALLS.append("backend")
+    return graph
+
+
+OPTIONS = {
+    CompileModel: {
+        "backend": "eager",
+        "fullgraph": True,
+        "dynamic": True,
+        "compile_on_step": 1,
+        "mode": None,
+        "options": None,
+        "dynamo_config": {"recompile_limit": 4},
+        "pre_compile_fn": f"{HERE}.note",
+        "post_compile_fn": f"{HERE}.note",
+        "input_transformer": f"{HERE}.note",
+        "hoist_lookups": True,
+    },
+    CompileOptimizerStep: {"backend": f"{HERE}.backend", "fullgraph": True, "dynamic": False, "mode": None},
+    BaselineComparison: {
+        "steps": 1,
+        "on_mismatch": "warn",
+        "steps_after_compile": 1,
+        "output_tolerance": 1e-3,
+        "update_tolerance": 0.05,
+        "report_path": "out/report.json",
+        "save_record": "out/record.json",
+        "compare_with": str(FORMAT_1),
+        "max_table_copy_mb": 1,
+        "share": ["optimizer"],
+    },
+}
+
+
+def from_yaml(options, monkeypatch):
+    callbacks = [
+        {"class_path": f"lightning_rec.callbacks.{kind.__name__}", "init_args": args}
+        for kind, args in options.items()
+    ]
+    trainer = {"strategy": "rec_sharded", "accelerator": "cpu", "max_steps": 2, "callbacks": callbacks}
+    Path("config.yaml").write_text(
+        yaml.safe_dump({"trainer": trainer | {"logger": False, "enable_checkpointing": False}})
+    )
+    monkeypatch.setattr(sys, "argv", ["train", "--config", "config.yaml"])
+    return LightningCLI(Plain, run=False, seed_everything_default=False).trainer
+
+
+def test_every_option_can_be_set_from_yaml(monkeypatch):
+    assert all(list(signature(kind).parameters) == list(args) for kind, args in OPTIONS.items())
+    from_yaml(OPTIONS, monkeypatch).fit(by_formula(), fixed_batches(0))
+    assert sorted(sys.modules[HERE].CALLS) == ["Plain", "Plain", "backend", "dict", "dict"]
+    report = json.loads(Path("out/report.json").read_text())
+    assert (report["passed"], [step["compiled"] for step in report["steps"]]) == (True, [False, True])
+    assert {check["tolerance"] for check in report["steps"][0]["checks"]} >= {1e-3, 0.05}
+    assert len(json.loads(Path("out/record.json").read_text())["steps"]) == 2
+
+
+def test_a_mode_and_options_from_yaml_both_reach_inductor(monkeypatch):
+    options = {"mode": "max-autotune-no-cudagraphs", "options": {"fallback_random": False}}
+    given = from_yaml({CompileModel: options}, monkeypatch).callbacks[0]._arguments["options"]
+    assert (given["max_autotune"], given["fallback_random"]) == (True, False)
+
+
+@pytest.mark.parametrize(
+    ("kind", "options", "message"),
+    [
+        (CompileModel, {"backend": "inducter"}, "Use one of .*inductor"),
+        (CompileModel, {"compile_on_step": -1}, "0 or more"),
+        (CompileModel, {"dynamo_config": {"fast": True}}, "no such setting"),
+        (CompileOptimizerStep, {"mode": "fast"}, "Use one of .*max-autotune"),
+        (BaselineComparison, {"steps": 0}, "1 or more"),
+        (BaselineComparison, {"on_mismatch": "ignore"}, "'raise' or 'warn'"),
+        (BaselineComparison, {"update_tolerance": 0}, "positive"),
+        (BaselineComparison, {"save_record": "a.json", "compare_with": "./a.json"}, "same file"),
+    ],
+)
+def test_a_bad_option_is_refused_with_the_remedy(kind, options, message):
+    with pytest.raises(ValueError, match=message):
+        kind(**options)
