@@ -47,8 +47,8 @@ class Compilation:
 
     name: str
     graphs: int = 0
-    breaks: dict[str, None] = field(default_factory=dict)
-    """Each with its cause and place, in order, and without those that are intended."""
+    breaks: dict[str, str] = field(default_factory=dict)
+    """The cause at each place, without the breaks that are intended."""
     seconds: float = 0.0
     """The length of the calls that compiled something."""
     remarks: list[str] = field(default_factory=list)
@@ -74,13 +74,13 @@ class Compilation:
         for found in graph_break_reasons[breaks:]:
             if INTENDED_BREAK not in found.reason:
                 place = "".join(f" at {frame.filename}:{frame.lineno}" for frame in found.user_stack[-1:])
-                self.breaks[f"{found.reason.strip().splitlines()[0]}{place}"] = None
+                self.breaks.setdefault(place, f"{found.reason.strip().splitlines()[0]}{place}")
         for message in counters["unimplemented"] - failures:
             if skipped := _SKIPPED_FOR_A_LOOP.search(message):
                 cause = (
                     f"{skipped[1]} runs eagerly, because it has a graph break, such as a lookup, in a loop"
                 )
-                self.breaks[cause] = None
+                self.breaks[skipped[1]] = cause
                 if strict:
                     raise RuntimeError(
                         f"{self.name} has fullgraph=True, but {cause}. Unroll the loop, or set "
@@ -99,4 +99,4 @@ class Compilation:
         summary = (
             f"{self.name}: graphs {self.graphs}, breaks {len(self.breaks)}, compile time {self.seconds:.1f} s"
         )
-        rank_zero_info("\n  ".join([summary, *self.breaks, *self.remarks]))
+        rank_zero_info("\n  ".join([summary, *self.breaks.values(), *self.remarks]))

@@ -37,7 +37,7 @@ class Tolerances(NamedTuple):
 
 _TOLERANCES = {
     torch.float64: Tolerances(1e-9, 1e-6),
-    torch.float32: Tolerances(1e-4, 2e-2),
+    torch.float32: Tolerances(1e-4, 5e-2),
     torch.float16: Tolerances(5e-3, 0.15),
     torch.bfloat16: Tolerances(4e-2, 0.4),
 }

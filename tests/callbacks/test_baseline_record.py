@@ -66,7 +66,7 @@ def test_a_record_from_one_plain_device_holds_for_two_sharded_ranks():
 
 def test_another_rate_or_a_missing_batch_leaves_the_record():
     with pytest.raises(RuntimeError, match=r"step 0: '[\w.]+' against the record.*change of data"):
-        train(partial(by_formula, lr=0.055), compare_with=FORMAT_1, save_record="new.json")
+        train(partial(by_formula, lr=0.06), compare_with=FORMAT_1, save_record="new.json")
     assert not os.path.exists("new.json")
     with pytest.raises(RuntimeError, match="step 1: loss against the record"):
         train(batches=lambda rank: Loader(fixed_batches(rank).batches[::2]), compare_with=FORMAT_1)

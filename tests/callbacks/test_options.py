@@ -45,7 +45,7 @@ OPTIONS = {
         "on_mismatch": "warn",
         "steps_after_compile": 1,
         "output_tolerance": 1e-3,
-        "update_tolerance": 0.05,
+        "update_tolerance": 0.07,
         "report_path": "out/report.json",
         "save_record": "out/record.json",
         "compare_with": str(FORMAT_1),
@@ -65,7 +65,7 @@ def from_yaml(options, monkeypatch):
         yaml.safe_dump({"trainer": trainer | {"logger": False, "enable_checkpointing": False}})
     )
     monkeypatch.setattr(sys, "argv", ["train", "--config", "config.yaml"])
-    return LightningCLI(Plain, run=False, seed_everything_default=False).trainer
+    return LightningCLI(Plain, run=False, seed_everything_default=False, save_config_callback=None).trainer
 
 
 def test_every_option_can_be_set_from_yaml(monkeypatch):
@@ -74,7 +74,7 @@ def test_every_option_can_be_set_from_yaml(monkeypatch):
     assert sorted(sys.modules[HERE].CALLS) == ["Plain", "Plain", "backend", "dict", "dict"]
     report = json.loads(Path("out/report.json").read_text())
     assert (report["passed"], [step["compiled"] for step in report["steps"]]) == (True, [False, True])
-    assert {check["tolerance"] for check in report["steps"][0]["checks"]} >= {1e-3, 0.05}
+    assert {check["tolerance"] for check in report["steps"][0]["checks"]} >= {1e-3, 0.07}
     assert len(json.loads(Path("out/record.json").read_text())["steps"]) == 2
 
 
