@@ -1,5 +1,6 @@
 """Everything that touches a private name of Lightning. tests/strategies/test_private_names.py lists the names."""
 
+import math
 from collections.abc import Callable
 from contextlib import suppress
 from copy import deepcopy
@@ -168,42 +169,49 @@ class _Serving:
     def skip(self) -> bool:
         return self._nothing_to_do
 
-    def _serve(self, finished: bool = True, terminated: bool = False) -> bool:
-        """Returns when no rank has a batch left, and says whether all of them have finished."""
+    def _serve(self, loader: float = math.inf, terminated: bool = False) -> float:
+        """Say that this rank has ended that loader, and wait until each has ended one. Returns the earliest."""
         sharding = _strategy(self.trainer)._sharding
         assert sharding is not None
         sharding.dispatcher.serve_until_all_finish()
-        everyones = sharding.ranks.gather((finished, terminated))
+        everyones = sharding.ranks.gather((loader, terminated))
         if any(terminated for _, terminated in everyones):
             raise SIGTERMException
-        return all(finished for finished, _ in everyones)
+        return min(loader for loader, _ in everyones)
 
 
 class _ServingEvaluationLoop(_Serving, _EvaluationLoop):
+    _loader = 0
+
     @override
-    def _evaluation_step(self, *args: Any, **kwargs: Any) -> None:
+    def _evaluation_step(self, batch: Any, batch_idx: int, dataloader_idx: int, *args: Any) -> None:
+        self._loader = dataloader_idx
         try:
-            super()._evaluation_step(*args, **kwargs)
+            super()._evaluation_step(batch, batch_idx, dataloader_idx, *args)
         except SIGTERMException:
             self._serve(terminated=True)
 
     @override
     def _store_dataloader_outputs(self) -> None:
-        """Lightning reduces the logged metrics here, at the end of each loader."""
-        self._serve(finished=False)
-        self._reduce_metrics()
+        """Lightning reduces the logged metrics here, at the end of each loader that gave this rank a batch."""
+        self._reduce_up_to(self._loader)
+        self._loader = 0
 
     @override
     def on_run_end(self) -> Any:
-        # A rank whose last loader is empty is one reduction behind the others.
-        while not self._serve():
-            self._reduce_metrics()
+        self._reduce_up_to(math.inf)
         return super().on_run_end()
 
-    def _reduce_metrics(self) -> None:
-        if self.trainer.world_size > 1:
-            _share_logged_names(self.trainer)
-        super()._store_dataloader_outputs()
+    def _reduce_up_to(self, own: float) -> None:
+        while (earliest := self._serve(own)) < math.inf:
+            if self.trainer.world_size > 1:
+                self._results.dataloader_idx = (
+                    int(earliest) if self.num_dataloaders > 1 and self._is_sequential else None
+                )
+                _share_logged_names(self.trainer)
+            super()._store_dataloader_outputs()
+            if earliest == own:
+                return
 
 
 class _ServingPredictionLoop(_Serving, _PredictionLoop):

@@ -13,6 +13,7 @@ from torch.distributed.optim import apply_optimizer_in_backward as in_backward
 from torch.optim import Optimizer
 from torchrec import EmbeddingBagCollection, EmbeddingBagConfig, EmbeddingCollection, EmbeddingConfig
 from torchrec.distributed import comm
+from torchrec.distributed.comm_ops import get_gradient_division
 from torchrec.distributed.dist_data import PooledEmbeddingsAllToAll, PooledEmbeddingsReduceScatter
 from torchrec.distributed.embedding import ShardedEmbeddingCollection
 from torchrec.distributed.embeddingbag import ShardedEmbeddingBagCollection
@@ -71,6 +72,11 @@ def make_router(
 
     It is told that every table pools by sum, because its own mean adds 1e-6 to the divisor.
     """
+    if not get_gradient_division():
+        raise RuntimeError(
+            "TorchRec's gradient division is off, which would make the tables' gradients a sum over ranks where the "
+            "dense layers' are a mean. Remove the call of set_gradient_division(False)."
+        )
     meta = torch.device("meta")
     config_type = EmbeddingBagConfig if pooled else EmbeddingConfig
     configs = [

@@ -3,12 +3,12 @@
 import dataclasses
 from collections.abc import Hashable, Iterator, Mapping
 from types import SimpleNamespace
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeAlias
 
 from torch import Tensor
 from torchrec import KeyedJaggedTensor
 
-Leaf = Tensor | KeyedJaggedTensor
+Leaf: TypeAlias = Tensor | KeyedJaggedTensor
 Path = tuple[Hashable, ...]
 
 _DEEPEST = 6
@@ -24,7 +24,7 @@ def _children(value: Any) -> Mapping[Any, Any]:
         return {field.name: getattr(value, field.name) for field in dataclasses.fields(value)}
     return (
         vars(value)
-        if isinstance(value, SimpleNamespace) or hasattr(value, "to") and hasattr(value, "__dict__")
+        if isinstance(value, SimpleNamespace) or (hasattr(value, "to") and hasattr(value, "__dict__"))
         else {}
     )
 
@@ -53,7 +53,7 @@ class Part(NamedTuple):
 
     path: Path
     view: tuple[Any, ...] | None = None
-    """For columns: the leaf's shape after its first dimension and its strides, then the same and the offset of the view."""
+    """For columns: the leaf's row shape and strides, the same two of the view, and the view's offset."""
 
     @classmethod
     def find(cls, value: Any, batch: Mapping[Path, Leaf]) -> "Part | None":

@@ -4,16 +4,27 @@ from collections import Counter
 from collections.abc import Collection, Iterator
 from dataclasses import dataclass
 from fnmatch import fnmatchcase
+from typing import TypeAlias
 
 import torch
+from fbgemm_gpu.split_table_batched_embeddings_ops_training import SplitTableBatchedEmbeddingBagsCodegen
 from torch import nn
 from torchrec import DataType, EmbeddingBagCollection, EmbeddingCollection
+from torchrec.distributed.types import ShardedModule
 from torchrec.modules.embedding_configs import BaseEmbeddingConfig
+from torchrec.modules.mc_modules import ManagedCollisionModule
+from torchrec.optim.fused import FusedOptimizerModule
 
 from lightning_rec.strategies.tables import ShardedTable, TableModule
 
-TableCollection = EmbeddingBagCollection | EmbeddingCollection
+TableCollection: TypeAlias = EmbeddingBagCollection | EmbeddingCollection
 
+_SELF_MANAGED = (
+    FusedOptimizerModule,
+    ManagedCollisionModule,
+    ShardedModule,
+    SplitTableBatchedEmbeddingBagsCodegen,
+)
 _STORAGE = {DataType.FP32: torch.float32, DataType.FP16: torch.float16, DataType.BF16: torch.bfloat16}
 
 
@@ -59,6 +70,7 @@ def require_known(option: str, patterns: Collection[str], tables: list[ShardedTa
 
 def find_tables(model: nn.Module, selection: Selection, placed: dict[nn.Module, ShardedTable]) -> Found:
     """Describe every table. ``placed`` holds, by module, those that an earlier run left sharded."""
+    _refuse_self_managed(model)
     collections = [module for module in model.modules() if isinstance(module, TableCollection)]
     configs = {module: config for collection in collections for config, module in members(collection)}
     tables: dict[nn.Module, ShardedTable] = {}
@@ -75,6 +87,17 @@ def find_tables(model: nn.Module, selection: Selection, placed: dict[nn.Module, 
         if reason:
             found.ordinary[table] = reason
     return found
+
+
+def _refuse_self_managed(model: nn.Module) -> None:
+    """These keep state outside autograd and the optimizer, which would drift apart from rank to rank."""
+    for path, module in model.named_modules():
+        if isinstance(module, _SELF_MANAGED):
+            raise TypeError(
+                f"'{path}' is a {type(module).__name__}, which rec_sharded cannot keep equal to unsharded training. "
+                "Use a plain EmbeddingBagCollection or EmbeddingCollection, with ids hashed into range, and leave "
+                "sharding and fusing to the strategy."
+            )
 
 
 def _describe(path: str, module: TableModule, config: BaseEmbeddingConfig | None) -> ShardedTable:

@@ -94,7 +94,7 @@ class Upcoming:
 
 
 class Pipeline:
-    """Hands a fit its batches. Without ``look_ahead`` it does the same work, but at the start of the batch's own step."""
+    """Hands a fit its batches. Without ``look_ahead`` it does the same work at the start of each batch's own step."""
 
     def __init__(self, dispatcher: Dispatcher, look_ahead: bool) -> None:
         self._dispatcher, self._ranks, self._look_ahead = dispatcher, dispatcher.ranks, look_ahead
@@ -171,23 +171,12 @@ class Pipeline:
         if self._stream is not None:
             # Transfer hooks may read what earlier work, such as loading a checkpoint, is still writing.
             self._stream.wait_stream(torch.cuda.current_stream())
-        random_state = torch.get_rng_state() if learner is not None and self._look_ahead else None
-
-        def watched_fetch() -> Fetched:
-            nonlocal shares_generator
-            fetched = fetch()
-            shares_generator = self._step_draws and not torch.equal(random_state, torch.get_rng_state())
-            return fetched
-
-        shares_generator = False
         with self._aside(), record_function("rec_sharded: fetch and check"):
-            upcoming = Upcoming(
-                self._dispatcher,
-                self._recipe or [],
-                fetch if random_state is None else watched_fetch,
-                interrupted,
-            )
-        if random_state is not None and any(self._ranks.gather(shares_generator)):
+            random_state = torch.get_rng_state()
+            upcoming = Upcoming(self._dispatcher, self._recipe or [], fetch, interrupted)
+        if learner is None or not self._look_ahead:
+            return upcoming
+        if any(self._ranks.gather(self._step_draws and not torch.equal(random_state, torch.get_rng_state()))):
             self._look_ahead = False
             rank_zero_info(
                 "The pipeline is off: the training loader and the step both draw from torch's global generator, so "

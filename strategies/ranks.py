@@ -4,7 +4,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from datetime import timedelta
 from functools import lru_cache
-from typing import Any, TypeVar
+from typing import Any, TypeVar, cast
 
 import torch
 import torch.distributed as dist
@@ -17,8 +17,7 @@ _BALLOT_SIZE = 12
 @lru_cache(maxsize=1)
 def control_group(world: object, timeout: timedelta | None) -> dist.ProcessGroup:
     """A gloo group over all ranks, made once for each default group. Its messages never wait for a GPU."""
-    group: dist.ProcessGroup = dist.new_group(backend="gloo", timeout=timeout)
-    return group
+    return cast(dist.ProcessGroup, dist.new_group(backend="gloo", timeout=timeout))
 
 
 class Ballot:

@@ -131,10 +131,12 @@ def _on_list(
 
 
 _OPERATIONS: dict[str, Callable[..., Any]] = {
-    **dict.fromkeys(("norm", "linalg_vector_norm"), _norm),
-    **dict.fromkeys(("mul_", "__imul__"), _scale),
-    **dict.fromkeys(("div_", "__idiv__", "__itruediv__"), _divide),
-    **dict.fromkeys(("clamp_", "clip_"), _clamp),
+    "norm": _norm,
+    "linalg_vector_norm": _norm,
+    "mul_": _scale,
+    "div_": _divide,
+    "clamp_": _clamp,
+    "clip_": _clamp,
     "zero_": _zero,
     "isnan": _test(torch.isnan),
     "isinf": _test(torch.isinf),

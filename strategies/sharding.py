@@ -51,8 +51,8 @@ class Sharding:
         for table in placed.values():
             if table.ranks is not None and not table.whole and table.ranks.size != ranks.size:
                 raise RuntimeError(
-                    f"Table '{table.name}' is sharded over {table.ranks.size} ranks, but this Trainer has {ranks.size}. "
-                    "Save a checkpoint, and pass it as ckpt_path with a new model."
+                    f"Table '{table.name}' is sharded over {table.ranks.size} ranks, but this Trainer has "
+                    f"{ranks.size}. Save a checkpoint, and pass it as ckpt_path with a new model."
                 )
         self._found = find_tables(model, options.selection, placed)
         self.tables, self.ordinary = self._found.tables, self._found.ordinary
@@ -65,16 +65,17 @@ class Sharding:
     def fused(self) -> list[ShardedTable]:
         return [table for table in self.tables if table not in self.ordinary]
 
-    def non_fused_parameters(self) -> list[nn.Parameter]:
+    def non_fused_parameters(self) -> list[Tensor]:
         """The tables that are non-fused whatever the planner and the optimizers are."""
         return [
             t.module.weight for t in self.tables if t in self.ordinary or self._forced(t) == "data_parallel"
         ]
 
     @contextmanager
-    def held_in_place(self) -> Iterator[None]:
-        """Keep ``model.to()`` from moving whole tables to a device that has room for their shards alone."""
-        held = [t.module for t in self.tables if t not in self.ordinary or t.local.weight.is_meta]
+    def held_in_place(self, fused_too: bool = True) -> Iterator[None]:
+        """Keep ``model.to()`` from tables on meta, and from moving whole tables to where only their shards fit."""
+        fused = self.fused if fused_too else ()
+        held = [t.module for t in self.tables if t.parameter.is_meta or not t.whole or t in fused]
         for module in held:
             vars(module)["_apply"] = partial(_unchanged, module)
         try:
@@ -196,7 +197,17 @@ class Sharding:
         gradients = Gradients(fused, self.ranks, kernels.native)
         self.dispatcher = Dispatcher(self.tables, kernels, gradients)
         self._attach()
-        self.updates = FusedUpdates(optimizers, fused, kernels, gradients)
+        self.follow(optimizers)
+
+    def follow(self, optimizers: Sequence[Optimizer]) -> None:
+        """Let these optimizers update the fused tables. Users and Lightning's tuner may replace them mid-run."""
+        if self.updates is not None:
+            if self.updates.serves(optimizers):
+                return
+            self.updates.remove()
+        self.updates = FusedUpdates(
+            optimizers, self.fused, self.dispatcher.kernels, self.dispatcher.gradients
+        )
 
     def _attach(self) -> None:
         paths = {module: path for path, module in self._model.named_modules()}

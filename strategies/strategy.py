@@ -10,6 +10,7 @@ from lightning.pytorch.trainer.states import TrainerFn
 from lightning.pytorch.utilities import rank_zero_info
 from lightning.pytorch.utilities.types import STEP_OUTPUT
 from torch import Tensor
+from torch.nn.parallel import DistributedDataParallel
 from torchrec import KeyedJaggedTensor
 from typing_extensions import override
 
@@ -170,6 +171,11 @@ class RecShardedStrategy(CheckpointingStrategy):
             return super().training_step(*args, **kwargs)
 
     @override
+    def on_validation_start(self) -> None:
+        if isinstance(self.model, DistributedDataParallel) and self.model.will_sync_module_buffers():
+            self.model._sync_buffers()
+
+    @override
     def validation_step(self, *args: Any, **kwargs: Any) -> STEP_OUTPUT:
         return self._evaluate(super().validation_step, args, kwargs)
 
@@ -184,7 +190,12 @@ class RecShardedStrategy(CheckpointingStrategy):
     def _evaluate(self, step: Callable[..., T], args: Sequence[Any], kwargs: dict[str, Any]) -> T:
         assert self._sharding is not None
         self._note_batch_size(args)
-        output = step(*args, **kwargs)
+        # DDP may broadcast buffers in its forward, which a rank with no batch would never join.
+        wrapped, self.model = self.model, self._module
+        try:
+            output = step(*args, **kwargs)
+        finally:
+            self.model = wrapped
         # A GPU reports a bad id late, and no optimizer step follows that would ask.
         self._sharding.dispatcher.kernels.native.faults.wait()
         return output
@@ -195,6 +206,12 @@ class RecShardedStrategy(CheckpointingStrategy):
             _lightning.set_batch_size(self._module.trainer, features.stride())
 
     @override
+    def optimizer_step(self, *args: Any, **kwargs: Any) -> Any:
+        assert self._sharding is not None
+        self._sharding.follow(self.optimizers)
+        return super().optimizer_step(*args, **kwargs)
+
+    @override
     def pre_backward(self, closure_loss: Tensor) -> None:
         self._batches.send_ids()
         super().pre_backward(closure_loss)
@@ -202,10 +219,14 @@ class RecShardedStrategy(CheckpointingStrategy):
     @override
     def teardown(self) -> None:
         sharding = self._sharding
-        if sharding is not None:
-            sharding.release()
-        super().teardown()
-        if sharding is not None and not all(table.whole for table in sharding.tables):
+        if sharding is None:
+            super().teardown()
+            return
+        sharding.release()
+        # After a refusal, tables may still be on meta.
+        with sharding.held_in_place(fused_too=False):
+            super().teardown()
+        if not all(table.whole for table in sharding.tables):
             # The shards stay where the other ranks expect them, so the dense layers must stay beside them.
             self.model_to_device()
 

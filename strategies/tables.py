@@ -156,7 +156,7 @@ class ShardedTable:
         parameter = self.parameter
         parameter.grad = None
         if type(parameter) is ShardParameter:
-            parameter.__class__ = nn.Parameter
+            parameter.__class__ = nn.Parameter  # type: ignore[assignment]
         if parameter.is_meta:
             real = nn.Parameter(self.local.weight, parameter.requires_grad)
             vars(real).update(vars(parameter))

@@ -63,6 +63,9 @@ class FusedUpdates:
             if table.parameter.requires_grad:
                 self.state(optimizer, group, table)
 
+    def serves(self, optimizers: Sequence[Optimizer]) -> bool:
+        return list(parts_of(optimizers)) == self._optimizers
+
     def remove(self) -> None:
         for handle in self._handles:
             handle.remove()
@@ -145,8 +148,9 @@ class FusedUpdates:
         grad_scale, found_inf = getattr(optimizer, "grad_scale", None), getattr(optimizer, "found_inf", None)
         if found_inf is None or not found_inf.item():
             calls: dict[Kernel, list[tuple[Gradient, Step]]] = defaultdict(list)
-            for _, table in due if grad_scale is not None else ():
-                self._gradients.scale(table, grad_scale.reciprocal())
+            if grad_scale is not None:
+                for _, table in due:
+                    self._gradients.scale(table, grad_scale.reciprocal())
             for (group, table), gradient in zip(
                 due, self._gradients.final([table for _, table in due]), strict=True
             ):

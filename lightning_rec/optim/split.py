@@ -6,16 +6,16 @@ from contextvars import ContextVar
 from typing import Any
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 from torch.optim import Optimizer
 
 OptimizerFactory = Callable[[Iterable[nn.Parameter]], Optimizer]
 
-_non_fused: ContextVar[frozenset[nn.Parameter]] = ContextVar("non_fused", default=frozenset())
+_non_fused: ContextVar[frozenset[Tensor]] = ContextVar("non_fused", default=frozenset())
 
 
 @contextmanager
-def declare_non_fused(tables: Iterable[nn.Parameter]) -> Iterator[None]:
+def declare_non_fused(tables: Iterable[Tensor]) -> Iterator[None]:
     """Tell each `SplitOptimizer` built inside this block which tables are non-fused."""
     token = _non_fused.set(frozenset(tables))
     try:
@@ -41,11 +41,13 @@ class JoinedOptimizer(Optimizer):
         self._share()
 
     def _share(self) -> None:
-        groups = iter(self.param_groups)
+        remaining = iter(self.param_groups)
         for part in self.parts:
-            part.__setstate__(
-                {"state": self.state, "param_groups": [next(groups) for _ in part.param_groups]}
-            )
+            groups = [next(remaining) for _ in part.param_groups]
+            # An optimizer looks its state over when it is given it, and would trip on that of another class.
+            own = {p: self.state[p] for group in groups for p in group["params"] if p in self.state}
+            part.__setstate__({"state": own, "param_groups": groups})
+            part.state = self.state
 
     def __getstate__(self) -> dict[str, Any]:
         return {**super().__getstate__(), "parts": self.parts}

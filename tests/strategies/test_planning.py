@@ -29,6 +29,7 @@ from tests.toy import (
 
 # isort: split
 from torchrec import EmbeddingBagCollection, EmbeddingBagConfig
+from torchrec.modules.fused_embedding_modules import FusedEmbeddingBagCollection
 
 META = torch.device("meta")
 
@@ -122,6 +123,14 @@ def test_a_bad_option_is_refused_by_name(options, message):
         fit(Toy, strategy=options)
 
 
+def test_a_module_that_updates_itself_is_refused():
+    model = Toy()
+    config = EmbeddingBagConfig(10, 4, "own", feature_names=["a"])
+    model.own = FusedEmbeddingBagCollection([config], torch.optim.SGD, {"lr": 0.1}, torch.device("cpu"))
+    with pytest.raises(TypeError, match=r"'own' is a FusedEmbeddingBagCollection, which rec_sharded cannot"):
+        fit(lambda: model)
+
+
 class Large(Toy):
     def __init__(self, rows, optimizer=None, **config):
         super().__init__(optimizer, device=META)
@@ -135,7 +144,8 @@ def test_a_table_twice_the_hosts_memory_is_refused_on_every_rank_before_allocati
 
     def job():
         model = Large(2 * memory // 32, lambda model: torch.optim.SGD(model.parameters(), lr=0.1))
-        sizes = f"need {planning.format_bytes(2 * memory)} on the host of rank 0, which has {planning.format_bytes(memory)}"
+        needed, present = planning.format_bytes(2 * memory), planning.format_bytes(memory)
+        sizes = f"need {needed} on the host of rank 0, which has {present}"
         with pytest.raises(MemoryError, match=f"{sizes}.*largest there is 'weighted'"):
             make_trainer(world).fit(model, make_batches(0))
         assert all(p.is_meta for name, p in model.named_parameters() if "dense" not in name)
@@ -191,7 +201,7 @@ def test_an_init_fn_sees_the_shape_of_the_whole_table(init_fn, deviation):
 
 
 def test_an_init_fn_that_singles_out_rows_of_a_large_meta_table_is_refused():
-    with pytest.raises(ValueError, match="'weighted' is on the meta device.*does not treat all rows alike"):
+    with pytest.raises(ValueError, match=r"'weighted' is on the meta device.*does not treat all rows alike"):
         starting_values(1, "auto", init_fn=lambda weight: weight.normal_()[0].zero_())
 
 

@@ -24,6 +24,9 @@ from tests.toy import (
     weights,
 )
 
+# isort: split
+from torchrec import EmbeddingBagCollection, EmbeddingBagConfig
+
 
 @pytest.fixture(
     params=[(1, True), (1, False), (2, True), (2, False)],
@@ -224,6 +227,19 @@ def test_a_table_can_join_the_optimizer_mid_run(world):
         assert_same(actual, expected)
 
 
+def test_optimizers_that_are_built_anew_mid_run_reach_the_tables(setting):
+    class Restarting(Toy):
+        def on_train_batch_start(self, batch, batch_idx):
+            if batch_idx == 5:
+                self.trainer.strategy.setup_optimizers(self.trainer)
+
+    first = Reference(Toy())
+    first.train(setting.batches[:5])
+    second = Reference(Toy())
+    second.model.load_state_dict(first.weights())
+    setting.check(Restarting, second.train(setting.batches[5:]))
+
+
 @pytest.mark.parametrize("order", [2, 1, "inf"])
 def test_logged_gradient_norms_are_those_of_whole_tables(order):
     class Logging(Toy):
@@ -268,8 +284,6 @@ def test_weights_of_a_weighted_collection_get_their_gradient(setting):
 
 
 def test_accumulation_on_a_large_table_allocates_nothing_of_its_size():
-    from torchrec import EmbeddingBagCollection, EmbeddingBagConfig
-
     class Large(Toy):
         def __init__(self):
             super().__init__()

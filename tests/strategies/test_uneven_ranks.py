@@ -118,16 +118,32 @@ def test_validate_test_and_predict_see_each_sample_once(kind, counts, wrap):
         assert_same(dict(enumerate(predictions or [])), dict(enumerate(scores[rank])))
 
 
+def test_a_rank_with_no_validation_batch_does_not_miss_the_broadcast_of_buffers():
+    def job():
+        model = Evaluated()
+        model.dense.insert(0, torch.nn.BatchNorm1d(72))
+        model.on_validation_end = lambda: means.append(model.dense[0].running_mean.clone())
+        means, trainer = (
+            [],
+            make_trainer(2, strategy={"sharding": MIXED}, max_epochs=2, num_sanity_val_steps=0),
+        )
+        trainer.fit(model, make_batches(this_rank(), 2), make_batches(5, 2 * this_rank()))
+        return torch.stack(means)
+
+    first, second = ranks.run(job, time_limit=40)
+    assert torch.equal(first, second)
+    assert not torch.equal(*first)
+
+
 def test_a_rank_may_have_no_batch_in_one_of_several_loaders():
     class Several(Toy):
         def validation_step(self, batch, batch_idx, dataloader_idx):
             self.log("samples", float(len(self(batch.features))), reduce_fx="sum", sync_dist=True)
 
     def job():
-        loaders = [make_batches(0, count) for count in [(2, 1), (3, 0)][this_rank()]]
+        loaders = [make_batches(0, count) for count in [(2, 1, 0, 1), (0, 0, 4, 0)][this_rank()]]
         results = make_trainer(2, strategy={"sharding": MIXED}).validate(Several(), loaders, verbose=False)
         return {name: value for result in results for name, value in result.items()}
 
-    assert (
-        ranks.run(job, time_limit=40) == [{"samples/dataloader_idx_0": 30, "samples/dataloader_idx_1": 6}] * 2
-    )
+    expected = {f"samples/dataloader_idx_{index}": 6 * count for index, count in enumerate([2, 1, 4, 1])}
+    assert ranks.run(job, time_limit=40) == [expected] * 2

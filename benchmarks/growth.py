@@ -1,0 +1,100 @@
+"""How a step's time grows with rows and with ids, what checking a batch costs, and the peak memory of a run.
+
+python benchmarks/growth.py [--device cuda]
+"""
+
+import argparse
+import multiprocessing
+import re
+import statistics
+import time
+from dataclasses import replace
+from functools import partial
+from pathlib import Path
+
+import torch
+from tabulate import tabulate
+from workloads import WARM_UP, WORKLOADS, Repeated, Trained, Workload, fit, in_turn, quiet
+
+from lightning_rec.strategies import RecShardedStrategy
+from lightning_rec.strategies.bags import Bags, Source
+from lightning_rec.strategies.discovery import Selection, find_tables
+
+
+def train(workload: Workload, device: str, built_on: str = "meta", steps: int = 20) -> list[float]:
+    batches = Repeated(workload.batches(pinned=device == "cuda"), WARM_UP + steps)
+    return fit(
+        Trained(workload.model(built_on)), batches, RecShardedStrategy(use_experimental_tbe=True), device
+    )
+
+
+def check_milliseconds(workload: Workload) -> float:
+    """The check that runs before an exchange, on tables that all differ in size, which is its slowest case."""
+    tables = find_tables(workload.model("meta"), Selection(), {}).tables
+    tables[0].rows = 2
+    sources = [Source(table.name, table) for table in tables]
+    times = []
+    for batch in 4 * workload.batches():
+        features = batch.sparse_features
+        features.values()[: workload.batch * workload.bag] = 0
+        bags, start = Bags(features.values(), workload.tables, features.offsets()), time.perf_counter()
+        bags.check_lengths(features.keys())
+        bags.check_ids(sources)
+        times.append(1000 * (time.perf_counter() - start))
+    return statistics.median(times)
+
+
+def peak_over_tables(workload: Workload, device: str, built_on: str) -> float:
+    """Peak memory above a process that has trained a tiny model, over the size of the tables and their state."""
+    quiet()
+
+    def peak() -> int:
+        if device == "cuda":
+            return torch.cuda.max_memory_allocated()
+        return 1024 * int(re.findall(r"VmHWM:\s*(\d+)", Path("/proc/self/status").read_text())[0])
+
+    train(Workload(1, 10, 4, 2, 1), device)
+    bare = peak()
+    train(workload, device, built_on)
+    return (peak() - bare) / (2 * 4 * workload.tables * workload.rows * workload.width)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--device", choices=["cpu", "cuda"], default="cpu")
+    parser.add_argument("--rounds", type=int, default=2)
+    options = parser.parse_args()
+    quiet()
+    rows = []
+    for name, workload in WORKLOADS.items():
+        variants = {
+            "base": workload,
+            "fewer rows": replace(workload, rows=workload.rows // 10),
+            "more ids": replace(workload, bag=workload.bag * 10),
+        }
+        times = in_turn(
+            {key: partial(train, v, options.device) for key, v in variants.items()}, options.rounds
+        )
+        with multiprocessing.get_context("spawn").Pool(1, maxtasksperchild=1) as pool:
+            peaks = [pool.apply(peak_over_tables, (workload, options.device, on)) for on in ("meta", "cpu")]
+        ratios = times["base"] / times["fewer rows"], times["more ids"] / times["base"], *peaks
+        rows.append(
+            [
+                name,
+                *(f"{ratio:.2f}x" for ratio in ratios),
+                f"{check_milliseconds(workload) / times['base']:.1%}",
+            ]
+        )
+    headers = [
+        "Workload",
+        "10x the rows",
+        "10x the ids",
+        "Peak memory, meta tables",
+        "CPU tables",
+        "Host check",
+    ]
+    print(tabulate(rows, headers, "github"))
+
+
+if __name__ == "__main__":
+    main()
