@@ -75,13 +75,13 @@ enum Use { kReused, kOnce };
 template <Use kUse, typename Word>
 REC_INLINE Word read(const char* address) {
   const Word* word = reinterpret_cast<const Word*>(address);
-  return kUse == kOnce && (REC_HINTS & 1) ? __ldcs(word) : kUse == kOnce ? *word : __ldg(word);
+  return kUse == kOnce ? __ldcs(word) : __ldg(word);
 }
 
 template <Use kUse, typename Word>
 REC_INLINE void write(char* address, Word value) {
   Word* word = reinterpret_cast<Word*>(address);
-  if (kUse == kOnce && (REC_HINTS & 2)) __stcs(word, value);
+  if (kUse == kOnce) __stcs(word, value);
   else *word = value;
 }
 

@@ -2,6 +2,7 @@
 
 import ctypes
 import struct
+from collections.abc import Mapping
 from functools import cache, lru_cache
 from typing import Any
 
@@ -13,17 +14,18 @@ from lightning_rec.cuda_ext.compiler import Program, cached_cubin, checked
 from lightning_rec.cuda_ext.geometry import THREADS
 
 
-def launch(device: torch.device, program: Program, name: str, grid: tuple[int, int], *fields: int) -> None:
-    """Queue a kernel on torch's current stream. Its one argument is a struct of the 8-byte ``fields``."""
+def launch(
+    device: torch.device, program: Program, grids: Mapping[str, tuple[int, int]], *fields: int
+) -> None:
+    """Queue kernels in turn on torch's current stream. Each takes a struct of the 8-byte ``fields``."""
     argument = ctypes.c_char_p(struct.pack(f"{len(fields)}q", *fields))
+    arguments, stream = ctypes.addressof(argument), cuda.CUstream(_stream(device))
     # This thread may have another device's context, or none yet.
     checked(cuda.cuCtxPushCurrent(_context(device.index)))
     try:
-        kernel = _kernel(device.index, program, name)
-        stream = _stream(device)
-        checked(
-            cuda.cuLaunchKernel(kernel, *grid, 1, THREADS, 1, 1, 0, stream, ctypes.addressof(argument), 0)
-        )
+        for name, grid in grids.items():
+            kernel = _kernel(device.index, program, name)
+            checked(cuda.cuLaunchKernel(kernel, *grid, 1, THREADS, 1, 1, 0, stream, arguments, 0))
     finally:
         cuda.cuCtxPopCurrent()
 

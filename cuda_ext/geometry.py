@@ -1,7 +1,12 @@
-"""Chooses how each kernel is specialised for a width, and so how its work maps to threads. See common.cuh."""
+"""Chooses how each kernel is specialised, and so how its work maps to threads. See common.cuh.
+
+``rows`` is the rows that a group keeps in flight, and ``blocks`` the blocks that must fit on one
+multiprocessor, which caps the registers. The values were tuned on an H100.
+"""
 
 from enum import IntEnum
 from functools import cache
+from itertools import accumulate
 from math import gcd
 from typing import NamedTuple
 
@@ -10,6 +15,7 @@ import torch
 from lightning_rec.cuda_ext.compiler import Program
 
 THREADS = 256
+KEYS_PER_BLOCK = 4 * THREADS
 MAX_IDS = 2**31 - 2**16
 """Kernels count a call's ids and bags in 32 bits, with room for the last block to overshoot."""
 
@@ -20,7 +26,6 @@ _MAX_ELEMENTS_PER_LANE = 8
 STATES = (0, 1, 1, 1, 2)
 """How many state tensors each rule of row_update.h has."""
 ROW_WISE_ADAGRAD = 3
-TUNE: dict[str, int] = {}
 
 
 class Task(IntEnum):
@@ -46,12 +51,23 @@ class RowShape(NamedTuple):
         return self.per_lane * self.vector
 
     @property
+    def heavy(self) -> bool:
+        """Whether a lane's share of a row takes so many registers that less of something else fits."""
+        return self.elements > 4
+
+    @property
     def groups(self) -> int:
         return THREADS // self.lanes
 
     @property
     def slices(self) -> int:
         return ceil_div(self.width, self.lanes * self.elements)
+
+
+class SortPass(NamedTuple):
+    program: Program
+    shift: int
+    digits: int
 
 
 def ceil_div(a: int, b: int) -> int:
@@ -76,56 +92,41 @@ def row_shape(dtype: torch.dtype, width: int, alignment: int, activation_alignme
 @cache
 def forward_program(shape: RowShape, short_bags: bool, weighted: bool) -> tuple[Program, int]:
     """The program, and how many bags (or unpooled ids) one block takes."""
-    bags, rows = (1, TUNE.get("f_rows", 4)) if not short_bags else (TUNE.get("f_bags", 4), 1)
-    if shape.elements > 4:
-        bags = max(min(bags, 2), bags // 2)
-        if shape.vector < 8:
-            rows = max(1, rows // 2)
-    macros = {
-        "bags": bags,
-        "rows": rows,
-        "weighted": int(weighted),
-        "blocks": TUNE.get("f_blocks", 4),
-        "hints": TUNE.get("f_hints", 3),
-    }
+    bags, rows = (4, 1) if short_bags else (1, 4)
+    blocks = 2 if shape.heavy else 3 if short_bags and weighted else 4
+    macros = {"bags": bags, "rows": rows, "weighted": int(weighted), "blocks": blocks}
     return Program.of("forward.cu", threads=THREADS, **shape._asdict(), **macros), shape.groups * bags
 
 
 @cache
 def update_program(shape: RowShape, key: torch.dtype, rule: int, task: Task) -> tuple[Program, int]:
     """The program, and how many sorted ids one group takes."""
-    chunk = max(4, min(TUNE.get("u_chunk", 32), TUNE.get("u_per_thread", 2) * shape.lanes))
-    # Rows in flight cost registers, and so do wide pieces and per-element state.
-    rows = (
-        TUNE.get("u_rows", 4)
-        // (1 if shape.elements <= 4 else 2)
-        // (1 if rule in (0, ROW_WISE_ADAGRAD) else 2)
-        or 1
-    )
+    chunk = max(4, min(32, 2 * shape.lanes))
+    rows = 1 if shape.heavy and STATES[rule] and rule != ROW_WISE_ADAGRAD else 2
     macros = {
         "rule": rule,
         "task": int(task),
         "chunk": chunk,
-        "rows": min(rows, chunk),
-        "blocks": TUNE.get("u_blocks", 4),
-        "join_blocks": TUNE.get("j_blocks", 3),
-        "join_rows": TUNE.get("j_rows", 8) // (1 if shape.elements <= 4 else 2),
-        "hints": TUNE.get("u_hints", 3),
+        "rows": rows,
+        "blocks": 3 if shape.heavy else 4,
     }
     return Program.of("update.cu", threads=THREADS, key=_KEYS[key], **shape._asdict(), **macros), chunk
 
 
 @cache
 def keys_program(key: torch.dtype) -> Program:
-    return Program.of("keys.cu", threads=THREADS, key=_KEYS[key])
+    return Program.of("keys.cu", threads=THREADS, key=_KEYS[key], items=KEYS_PER_BLOCK // THREADS)
 
 
 @cache
-def sort_plan(key: torch.dtype, bits: int) -> tuple[Program, int, int, range]:
-    """The program, the pairs in a tile, the number of digits, and each pass's shift."""
-    # A ninth bit makes a pass slower, so it is used only where it saves one.
-    digit_bits = 9 if ceil_div(bits, 9) < ceil_div(bits, 8) and TUNE.get("s_nine", 1) else 8
-    items = TUNE.get("s_items", 16) * 4 // key.itemsize
-    macros = {"items": items, "bits": digit_bits, "blocks": TUNE.get("s_blocks", 4)}
-    program = Program.of("sort.cu", threads=THREADS, key=_KEYS[key], **macros)
-    return program, THREADS * items, 2**digit_bits, range(0, bits, digit_bits)
+def sort_passes(key: torch.dtype, bits: int) -> tuple[int, list[SortPass]]:
+    """The pairs in a tile, and the passes."""
+    # A ninth bit makes a pass a third slower, so only as many passes take one as it needs to save a pass.
+    passes, items = ceil_div(bits, 9), 64 // key.itemsize
+    widths = [8 + (index < bits - 8 * passes) for index in range(passes)]
+    return THREADS * items, [
+        SortPass(
+            Program.of("sort.cu", threads=THREADS, key=_KEYS[key], items=items, bits=width), shift, 2**width
+        )
+        for width, shift in zip(widths, accumulate(widths, initial=0), strict=False)
+    ]

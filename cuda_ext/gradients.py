@@ -2,6 +2,7 @@
 
 import struct
 from collections import defaultdict
+from functools import lru_cache
 from itertools import accumulate
 from math import gcd
 
@@ -20,7 +21,7 @@ from lightning_rec.cuda_ext.geometry import (
     update_program,
 )
 from lightning_rec.cuda_ext.inputs import address
-from lightning_rec.cuda_ext.sorting import sort, spans
+from lightning_rec.cuda_ext.sorting import Span, sort, spans
 
 _COEFFICIENTS = 11
 _TABLE = struct.Struct(f"8qi{_COEFFICIENTS}f")
@@ -113,8 +114,7 @@ def squared_norms(
     driver.launch(
         device,
         keys_program(sums.keys.dtype),
-        "total_squares",
-        (len(tables), _PARTS_OF_A_NORM),
+        {"total_squares": (len(tables), _PARTS_OF_A_NORM)},
         *(buffer.data_ptr() for buffer in buffers),
         *(sums.count, slices),
     )
@@ -145,23 +145,14 @@ class _RowSums:
         self.keys, self.values, self.origins, self.first_keys = keys, values, origins, first_keys
         self.count = keys.numel()
 
-        self.sources: list[bytes] = []
-        self.alignment: dict[int, int] = {}
+        gradients = []
         for span in spans(sources, ids, offsets):
             grad = grads[span.lookup]
             height, stride = span.batch if span.pooled else ids[span.lookup].numel(), grad.shape[1]
-            start = address(grad, "gradient", torch.float32, self.device, height * stride)
-            for index, (_, table, _, column) in enumerate(span.features):
-                if table < 0:
-                    continue
-                width, first = widths[table], start + 4 * column
-                if column + width > stride:
-                    raise ValueError(
-                        f"Expected {column + width} or more columns of gradient, but got {stride}."
-                    )
-                self.alignment[width] = gcd(self.alignment.get(width, 16), first, 4 * stride)
-                first_unit = span.first_unit + (index * span.batch if span.pooled else 0)
-                self.sources.append(_SOURCE.pack(first, first_unit, stride))
+            gradients.append(
+                (span, address(grad, "gradient", torch.float32, self.device, height * stride), stride)
+            )
+        self.sources, self.alignment = _describe(widths, tuple(gradients))
 
         self.by_width: dict[int, list[int]] = defaultdict(list)
         for index in sorted(range(len(tables)), key=first_keys.__getitem__):
@@ -178,7 +169,7 @@ class _RowSums:
         squares: Tensor | None = None,
     ) -> None:
         """Sum the gradient of each row of some tables of one width, and do each task with it in turn."""
-        descriptors = driver.upload(self.device, b"".join(tables + self.sources))
+        descriptors = driver.upload(self.device, b"".join(tables) + self.sources)
         for task in tasks:
             program, chunk = update_program(shape, self.keys.dtype, rule, task)
             chunks = ceil_div(self.count, chunk)
@@ -190,9 +181,30 @@ class _RowSums:
                 status,
                 partials.data_ptr(),
                 0 if squares is None else squares.data_ptr(),
-                *(len(tables), len(self.sources), self.count, 0 if squares is None else squares.shape[1]),
+                *(
+                    len(tables),
+                    len(self.sources) // _SOURCE.size,
+                    self.count,
+                    0 if squares is None else squares.shape[1],
+                ),
             )
-            for kernel in ("sum_chunks", "join_chunks"):
-                driver.launch(
-                    self.device, program, kernel, (ceil_div(chunks, shape.groups), shape.slices), *fields
-                )
+            grid = ceil_div(chunks, shape.groups), shape.slices
+            driver.launch(self.device, program, {"sum_chunks": grid, "join_chunks": grid}, *fields)
+
+
+@lru_cache(maxsize=256)
+def _describe(
+    widths: tuple[int, ...], gradients: tuple[tuple[Span, int, int], ...]
+) -> tuple[bytes, dict[int, int]]:
+    """The Sources of update.cu, and the alignment of each width's gradients."""
+    sources, alignment = [], dict[int, int]()
+    for span, start, stride in gradients:
+        for index, (_, table, _, column) in enumerate(span.features):
+            if table < 0:
+                continue
+            width, first = widths[table], start + 4 * column
+            if column + width > stride:
+                raise ValueError(f"Expected {column + width} or more columns of gradient, but got {stride}.")
+            alignment[width] = gcd(alignment.get(width, 16), first, 4 * stride)
+            sources.append(_SOURCE.pack(first, span.first_unit + index * span.batch * span.pooled, stride))
+    return b"".join(sources), alignment

@@ -3,7 +3,7 @@
 
 namespace rec {
 
-constexpr int kThreads = REC_THREADS;
+constexpr int kThreads = REC_THREADS, kItems = REC_ITEMS;
 enum Pooling { kSum, kMean, kNone };
 
 // A feature that is left out has no rows.
@@ -22,11 +22,8 @@ struct KeyArguments {
   i64 batch, bag_count, id_count, usual_length, first_id, first_unit, no_key;
 };
 
-// One thread for each id. It may run before forward's verdict is known, so wrong offsets must do no harm.
-extern "C" __global__ void __launch_bounds__(kThreads) make_keys(const KeyArguments a) {
-  const i64 position = static_cast<i64>(blockIdx.x) * kThreads + threadIdx.x;
-  if (position >= a.id_count) return;
-  const i64 id = __ldg(a.ids + position);
+// This may run before forward's verdict is known, so wrong offsets must do no harm.
+__device__ __forceinline__ void make_key(const KeyArguments& a, i64 position, i64 id) {
   const auto started = [&](unsigned bag) { return __ldg(a.offsets + bag) <= position; };
   // Where all bags have one length, which is common, this guess saves the search.
   unsigned bag = static_cast<unsigned>(position) / static_cast<unsigned>(a.usual_length);
@@ -41,6 +38,17 @@ extern "C" __global__ void __launch_bounds__(kThreads) make_keys(const KeyArgume
   float factor = a.weights ? __ldg(a.weights + position) : 1.0f;
   if (feature.pooling == kMean) factor /= static_cast<float>(__ldg(a.offsets + bag + 1) - __ldg(a.offsets + bag));
   a.origins[index] = {unit, factor};
+}
+
+extern "C" __global__ void __launch_bounds__(kThreads) make_keys(const KeyArguments a) {
+  const int first = blockIdx.x * (kItems * kThreads) + threadIdx.x;
+  i64 ids[kItems];
+#pragma unroll
+  for (int i = 0; i < kItems; ++i) ids[i] = first + i * kThreads < a.id_count ? __ldg(a.ids + first + i * kThreads) : 0;
+#pragma unroll
+  for (int i = 0; i < kItems; ++i) {
+    if (first + i * kThreads < a.id_count) make_key(a, first + i * kThreads, ids[i]);
+  }
 }
 
 struct KeyRange {

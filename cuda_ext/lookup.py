@@ -60,8 +60,7 @@ def forward(
         driver.launch(
             device,
             program,
-            "pool" if pooled else "gather",
-            (max(blocks, 1), shape.slices),
+            {"pool" if pooled else "gather": (max(blocks, 1), shape.slices)},
             descriptors.data_ptr(),
             *buffers,
             *(count, batch, bag_count, id_count, output_width, per_feature),

@@ -9,7 +9,8 @@
 namespace rec {
 
 constexpr int kThreads = REC_THREADS, kWarps = kThreads / 32, kItems = REC_ITEMS, kTile = kThreads * kItems;
-constexpr int kBits = REC_BITS, kDigits = 1 << kBits, kDigitsPerThread = (kDigits + kThreads - 1) / kThreads;
+constexpr int kBits = REC_BITS, kDigits = 1 << kBits, kDigitsPerThread = kDigits / kThreads;
+static_assert(kDigits % kThreads == 0);
 constexpr unsigned kWholeWarp = 0xFFFFFFFFu;
 
 struct Arguments {
@@ -75,7 +76,7 @@ extern "C" __global__ void __launch_bounds__(kThreads) scan_counts(const Argumen
   if (threadIdx.x == kThreads - 1) counts[tiles] = sum;
 }
 
-extern "C" __global__ void __launch_bounds__(kThreads, REC_BLOCKS) scatter(const Arguments a) {
+extern "C" __global__ void __launch_bounds__(kThreads, 4) scatter(const Arguments a) {
   __shared__ unsigned short next[kWarps][kDigits];  // The place in the tile of a warp's next pair with this digit.
   __shared__ unsigned moves[kDigits];               // From a place in the tile to a place in the output.
   __shared__ Key tile_keys[kTile];
@@ -115,7 +116,6 @@ extern "C" __global__ void __launch_bounds__(kThreads, REC_BLOCKS) scatter(const
 #pragma unroll
   for (int d = 0; d < kDigitsPerThread; ++d) {
     const int digit = threadIdx.x * kDigitsPerThread + d;
-    if (digit >= kDigits) break;
     earlier[d] = __ldg(counts_of(a, digit) + blockIdx.x);
     counts[d] = static_cast<unsigned long long>(__ldg(counts_of(a, digit) + a.tiles)) << 32;
 #pragma unroll
@@ -126,7 +126,6 @@ extern "C" __global__ void __launch_bounds__(kThreads, REC_BLOCKS) scatter(const
 #pragma unroll
   for (int d = 0; d < kDigitsPerThread; ++d) {
     const int digit = threadIdx.x * kDigitsPerThread + d;
-    if (digit >= kDigits) break;
     unsigned place = sum;
     moves[digit] = (sum >> 32) + earlier[d] - place;
 #pragma unroll

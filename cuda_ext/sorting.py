@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from lightning_rec.cuda_ext import driver
-from lightning_rec.cuda_ext.geometry import THREADS, ceil_div, keys_program, sort_plan
+from lightning_rec.cuda_ext.geometry import KEYS_PER_BLOCK, ceil_div, keys_program, sort_passes
 from lightning_rec.cuda_ext.inputs import batch_size, check_count, lookup_addresses
 
 _MEAN, _UNPOOLED = 1, 2
@@ -71,14 +71,13 @@ def sort(
         driver.launch(
             device,
             keys_program(keys.dtype),
-            "make_keys",
-            (ceil_div(id_count, THREADS), 1),
+            {"make_keys": (ceil_div(id_count, KEYS_PER_BLOCK), 1)},
             descriptors.data_ptr(),
             *lookup_addresses(ids[lookup], offsets[lookup], weights[lookup], device),
             *(keys.data_ptr(), values.data_ptr(), origins.data_ptr() if has_factors else 0),
             *(batch, bag_count, id_count, max(1, id_count // bag_count), start, first_unit, no_key),
         )
-    return *sort_pairs(keys, values, no_key.bit_length()), origins
+    return *sort_pairs(keys, values, max(1, no_key.bit_length())), origins
 
 
 def sort_pairs(keys: Tensor, values: Tensor, bits: int) -> tuple[Tensor, Tensor]:
@@ -86,14 +85,14 @@ def sort_pairs(keys: Tensor, values: Tensor, bits: int) -> tuple[Tensor, Tensor]
     device, count = keys.device, keys.numel()
     if not count:
         return keys, values
-    program, tile, digits, shifts = sort_plan(keys.dtype, bits)
+    tile, passes = sort_passes(keys.dtype, bits)
     tiles = ceil_div(count, tile)
-    counts = torch.empty(digits, tiles + 1, dtype=torch.int32, device=device)
+    counts = torch.empty(passes[0].digits, tiles + 1, dtype=torch.int32, device=device)
     source, target = (keys, values), (torch.empty_like(keys), torch.empty_like(values))
-    for shift in shifts:
-        fields = (*(buffer.data_ptr() for buffer in (*source, *target, counts)), count, tiles, shift)
-        for kernel, blocks in (("count_digits", tiles), ("scan_counts", digits), ("scatter", tiles)):
-            driver.launch(device, program, kernel, (blocks, 1), *fields)
+    for program, shift, digits in passes:
+        grids = {"count_digits": (tiles, 1), "scan_counts": (digits, 1), "scatter": (tiles, 1)}
+        buffers = [buffer.data_ptr() for buffer in (*source, *target, counts)]
+        driver.launch(device, program, grids, *buffers, count, tiles, shift)
         source, target = target, source
     return source
 

@@ -14,6 +14,7 @@
 namespace rec {
 
 constexpr int kChunk = REC_CHUNK, kRows = REC_ROWS;
+static_assert(kChunk % kLanes == 0 && kChunk % kRows == 0);
 
 // The gradient of the units from `first_unit` on.
 struct Source {
@@ -59,9 +60,8 @@ extern "C" __global__ void __launch_bounds__(kThreads, REC_BLOCKS) sum_chunks(co
   const i64 first_chunk = static_cast<i64>(blockIdx.x) * kGroups;
   bool any = false;
 #pragma unroll
-  for (int round = 0; round < (kGroups * kChunk + kThreads - 1) / kThreads; ++round) {
+  for (int round = 0; round < kGroups * kChunk / kThreads; ++round) {
     const int slot = round * kThreads + threadIdx.x, place = slot % kChunk;
-    if (slot >= kGroups * kChunk) break;
     const i64 i = first_chunk * kChunk + slot;
     const Key key = key_at(a, i), next = key_at(a, i + 1), earlier = key_at(a, i - place - 1);
     const unsigned value = i < a.count ? __ldg(a.values + i) : 0;
@@ -71,7 +71,8 @@ extern "C" __global__ void __launch_bounds__(kThreads, REC_BLOCKS) sum_chunks(co
       const Origin origin = a.origins ? a.origins[value] : Origin{value, 1.0f};
       const auto started = [&](int s) { return a.sources[s].first_unit <= origin.unit; };
       const Source source = a.sources[last_where<int>(0, a.source_count, started)];
-      const Action action = next == key && place < kChunk - 1 ? kAdd : earlier == key ? kHead : next == key ? kTail : kFinish;
+      const bool goes_on = next == key;
+      const Action action = goes_on && place < kChunk - 1 ? kAdd : earlier == key ? kHead : goes_on ? kTail : kFinish;
       const float* gradient = source.gradient + static_cast<i64>(origin.unit - source.first_unit) * source.stride;
       entry = {gradient, origin.factor, table * 8 + action};
       rows[slot / kChunk][place] = key - a.tables[table].first_key;
@@ -113,7 +114,7 @@ extern "C" __global__ void __launch_bounds__(kThreads, REC_BLOCKS) sum_chunks(co
 
 // Adds the heads of the chunks begin, begin + stride, ... before `end`.
 REC_INLINE void add_heads(const Arguments& a, Floats& sum, int begin, int end, int stride) {
-  constexpr int kInFlight = REC_JOIN_ROWS;
+  constexpr int kInFlight = kElements > 4 ? 2 : 4;
 #pragma unroll 1
   for (int chunk = begin; chunk < end; chunk += kInFlight * stride) {
     Floats heads[kInFlight];
@@ -126,7 +127,7 @@ REC_INLINE void add_heads(const Arguments& a, Floats& sum, int begin, int end, i
   }
 }
 
-extern "C" __global__ void __launch_bounds__(kThreads, REC_JOIN_BLOCKS) join_chunks(const Arguments a) {
+extern "C" __global__ void __launch_bounds__(kThreads, REC_BLOCKS) join_chunks(const Arguments a) {
   __shared__ int long_run[2];
   __shared__ float shares[kElements][kThreads];
   if (a.status && *a.status) return;

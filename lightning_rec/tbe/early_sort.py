@@ -11,6 +11,8 @@ from lightning_rec.tbe import ops
 from lightning_rec.tbe.spec import Gradient, Lookup, Table
 
 _UNPOOLED = 2
+FEWEST_IDS_ASIDE = 2**17
+"""For fewer ids, changing streams costs the host more time than the overlap saves the GPU."""
 
 
 class _Sorted(NamedTuple):
@@ -18,6 +20,7 @@ class _Sorted(NamedTuple):
     stamp: list[tuple[int, int]]
     first_keys: dict[Table, int]
     tensors: Sequence[Tensor]
+    aside: bool
 
 
 class EarlySort:
@@ -42,29 +45,28 @@ class EarlySort:
         sources: list[int] = []
         for table, mean in zip(layout.feature_tables, layout.means, strict=True):
             sources += (0, table, int(mean) if layout.pooled else _UNPOOLED, 0)
-        tensors = self._sort_aside(inputs, rows, sources, [lookup.ids], [lookup.offsets], [lookup.weights])
+        arguments = rows, sources, [lookup.ids], [lookup.offsets], [lookup.weights]
+        aside = lookup.ids.is_cuda and lookup.ids.numel() >= FEWEST_IDS_ASIDE
+        tensors = self._sort_aside(inputs, *arguments) if aside else ops.sort(*arguments)
         first_keys = dict(zip(layout.tables, accumulate(rows, initial=0), strict=False))
-        lookup.prepared = _Sorted(inputs, _stamp(inputs), first_keys, tensors)
+        lookup.prepared = _Sorted(inputs, _stamp(inputs), first_keys, tensors, aside)
 
-    def ready_for(self, gradient: Gradient) -> Lookup | None:
-        """The gradient's only lookup, if that was sorted early."""
-        alone = len(gradient.lookups) == 1
+    def split(self, gradients: Sequence[Gradient]) -> list[Lookup | None]:
+        """For each gradient of an update, its only lookup if that was sorted early."""
+        alone = any(len(gradient.lookups) == 1 for gradient in gradients)
         self._used, self._stepped = alone or (self._stepped and self._used), True
-        if not alone:
-            return None
-        lookup = gradient.lookups[0]
-        ahead = lookup.prepared
-        return lookup if isinstance(ahead, _Sorted) and gradient.table in ahead.first_keys else None
+        return [_sorted_lookup(gradient) for gradient in gradients]
 
     def arguments(self, gradients: Sequence[Gradient]) -> tuple[object, ...]:
         """The trailing arguments of a gradient op, or none if it must sort for itself."""
-        lookup, *others = {self.ready_for(gradient) for gradient in gradients}
+        lookup, *others = set(map(_sorted_lookup, gradients))
         if others or lookup is None:
             return ()
         ahead = cast(_Sorted, lookup.prepared)
         if ahead.stamp != _stamp(_inputs(lookup)):
             return ()
-        self._join(ahead.tensors)
+        if ahead.aside:
+            self._join(ahead.tensors)
         return *ahead.tensors, [ahead.first_keys[gradient.table] for gradient in gradients]
 
     def _sort_aside(self, inputs: list[Tensor], *arguments: object) -> Sequence[Tensor]:
@@ -83,6 +85,11 @@ class EarlySort:
         current.wait_stream(self._stream)
         for tensor in tensors:
             tensor.record_stream(current)
+
+
+def _sorted_lookup(gradient: Gradient) -> Lookup | None:
+    ahead = gradient.lookups[0].prepared if len(gradient.lookups) == 1 else None
+    return gradient.lookups[0] if isinstance(ahead, _Sorted) and gradient.table in ahead.first_keys else None
 
 
 def _inputs(lookup: Lookup) -> list[Tensor]:

@@ -2,7 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Sequence
-from itertools import accumulate
+from itertools import accumulate, repeat
 
 import torch
 from torch import Tensor
@@ -44,8 +44,12 @@ class NativeKernel:
     def update(self, updates: Sequence[tuple[Gradient, Step]]) -> None:
         """Sum each gradient per distinct row and apply its step in place."""
         calls: dict[tuple[torch.dtype, Rule, Lookup | None], list[tuple[Gradient, Step]]] = defaultdict(list)
-        for gradient, step in updates:
-            sorted_early = self._early_sort.ready_for(gradient) if self._early_sort else None
+        early = (
+            self._early_sort.split([gradient for gradient, _ in updates])
+            if self._early_sort
+            else repeat(None)
+        )
+        for (gradient, step), sorted_early in zip(updates, early, strict=False):
             calls[gradient.table.weight.dtype, step.rule, sorted_early].append((gradient, step))
         for (_, rule, _), call in calls.items():
             gradients = [gradient for gradient, _ in call]

@@ -14,6 +14,7 @@ before it in that sort.
 """
 
 from collections.abc import Callable
+from functools import cache
 from importlib import import_module
 
 import torch
@@ -33,11 +34,12 @@ _SCHEMAS = {
     "squared_norms": f"(Tensor[] tables, {_LOOKUPS}, {_SORTED}) -> Tensor",
 }
 _BACKENDS = {"CPU": "lightning_rec.tbe.host", "CUDA": "lightning_rec.cuda_ext"}
+_module = cache(import_module)
 
 
 def _on_first_use(backend: str, name: str) -> Callable[..., object]:
     def run(*args: object) -> object:
-        return getattr(import_module(backend), name)(*args)
+        return getattr(_module(backend), name)(*args)
 
     return run
 

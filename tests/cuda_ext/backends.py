@@ -44,12 +44,13 @@ class Emulator:
             self.libraries[program] = ctypes.CDLL(path)
         return self.libraries[program]
 
-    def launch(self, device, program, name, grid, *fields):
-        assert 0 < grid[0] < 2**31
-        assert 0 < grid[1] < 2**16
+    def launch(self, device, program, grids, *fields):
         argument = struct.pack(f"{len(fields)}q", *fields)
-        failure = getattr(self.library(program), f"launch_{name}")(*grid, argument, len(argument))
-        assert not failure, f"{name} has {FAILURES[failure]}"
+        for name, grid in grids.items():
+            assert 0 < grid[0] < 2**31
+            assert 0 < grid[1] < 2**16
+            failure = getattr(self.library(program), f"launch_{name}")(*grid, argument, len(argument))
+            assert not failure, f"{name} has {FAILURES[failure]}"
 
     def kernel(self, monkeypatch):
         def upload(device, content):
@@ -61,16 +62,8 @@ class Emulator:
         for name in cuda_ext.__all__:
             monkeypatch.setattr(ops, name, getattr(cuda_ext, name))
         kernel = NativeKernel(torch.device("cpu"))
-        kernel._early_sort = _SortAtOnce(torch.device("cpu"))
+        kernel._early_sort = EarlySort(torch.device("cpu"))
         return kernel
-
-
-class _SortAtOnce(EarlySort):
-    def _sort_aside(self, inputs, *arguments):
-        return ops.sort(*arguments)
-
-    def _join(self, tensors):
-        pass
 
 
 class OnGpu:

@@ -128,17 +128,17 @@ T __ldg(const T* address) {
 }
 
 template <typename T>
-void __stcg(T* address, T value) { memcpy(static_cast<void*>(aligned(address)), &value, sizeof(T)); }
+void __stcs(T* address, T value) { memcpy(static_cast<void*>(aligned(address)), &value, sizeof(T)); }
 
 #define __ldcs __ldg
-#define __ldcg __ldg
-#define __stcs __stcg
 
 inline int __syncthreads_or(int flag) { return shim::meet(shim::block, REC_THREADS, flag != 0); }
 inline void __syncthreads() { __syncthreads_or(0); }
 
 template <typename T>
-T __shfl_xor_sync(unsigned mask, T value, int distance) { return shim::shuffle(mask, value, threadIdx.x % 32 ^ distance); }
+T __shfl_xor_sync(unsigned mask, T value, int distance) {
+  return shim::shuffle(mask, value, threadIdx.x % 32 ^ distance);
+}
 
 template <typename T>
 T __shfl_sync(unsigned mask, T value, int lane, int width) {
@@ -171,7 +171,8 @@ inline float __frcp_rn(float x) { return 1.0f / x; }
 
 inline float half_to_float(unsigned short bits) {
   const unsigned sign = (bits & 0x8000u) << 16, rest = (bits & 0x7FFFu) << 13;
-  return (bits & 0x7C00) == 0x7C00 ? __uint_as_float(sign | rest | 0x7F800000u) : __uint_as_float(sign | rest) * 0x1p112f;
+  if ((bits & 0x7C00) == 0x7C00) return __uint_as_float(sign | rest | 0x7F800000u);
+  return __uint_as_float(sign | rest) * 0x1p112f;
 }
 
 // The kernels narrow only what fp16 holds exactly, or what overflows it.

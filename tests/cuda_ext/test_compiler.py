@@ -18,8 +18,8 @@ KEYS = geometry.keys_program(torch.int32)
 def programs():
     """Every rule, task, type and mapping to lanes once, with the shapes that need the most registers."""
     yield KEYS
-    yield geometry.sort_plan(torch.int32, 27)[0]
-    yield geometry.sort_plan(torch.int64, 40)[0]
+    yield geometry.sort_passes(torch.int32, 27)[1][0].program
+    yield geometry.sort_passes(torch.int64, 40)[1][0].program
     for dtype, width, rule, task, key in [
         (torch.float32, 1, Rule.ADAGRAD, Task.STEP, torch.int64),
         (torch.float32, 64, Rule.SGD, Task.STEP, torch.int32),

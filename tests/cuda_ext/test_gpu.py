@@ -8,7 +8,7 @@ import torch
 from lightning_rec.tbe.native import NativeKernel
 from lightning_rec.tbe.spec import Coefficients, Feature, Gradient, Layout, Lookup, Rule, Step, Table
 
-pytestmark = pytest.mark.gpu
+pytestmark = [pytest.mark.gpu, pytest.mark.usefixtures("sort_aside")]
 DEVICE = torch.device("cuda", 0)
 SGD = Step(Rule.SGD, Coefficients(lr=0.5))
 

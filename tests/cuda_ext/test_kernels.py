@@ -1,5 +1,6 @@
 """The kernels against a float64 reference: under host emulation, and on a GPU where there is one."""
 
+import itertools
 import shutil
 
 import pytest
@@ -52,12 +53,19 @@ def one_table(rows, width, ids, length=1, dtype=torch.float32):
     return lookup_of(layout, ids, torch.full((len(ids) // length,), length))
 
 
-@pytest.mark.parametrize("dtype", DTYPES, ids=str)
-@pytest.mark.parametrize("rule", Rule, ids=lambda rule: rule.name)
-def test_random_steps_equal_the_reference(kernel, rule, dtype):
-    # Every width costs compilations, so each case takes two, and the cases together take them all.
-    case = rule * len(DTYPES) + DTYPES.index(dtype)
-    widths = WIDTHS[case], WIDTHS[-1 - case]
+def random_cases():
+    """A width costs compilations, so a case takes two. Emulation takes each rule and type once or more."""
+    for case, (rule, dtype) in enumerate(itertools.product(Rule, DTYPES)):
+        values, name = (case, rule, dtype, (WIDTHS[case], WIDTHS[-1 - case])), f"{rule.name}-{dtype}"
+        yield pytest.param("gpu", *values, marks=pytest.mark.gpu, id=f"gpu-{name}")
+        if case in (0, 2, 4, 8, 10, 12):
+            yield pytest.param("emulated", *values, id=f"emulated-{name}")
+
+
+@pytest.mark.parametrize(
+    ("kernel", "case", "rule", "dtype", "widths"), list(random_cases()), indirect=["kernel"]
+)
+def test_random_steps_equal_the_reference(kernel, case, rule, dtype, widths):
     for seed in range(12 if isinstance(kernel, OnGpu) else 4):
         random_step(kernel, 100 * case + seed, rule, dtype, widths)
 
@@ -83,7 +91,7 @@ def test_runs_of_every_length_cross_chunks_and_blocks(kernel, width, rule):
 
 
 @pytest.mark.parametrize(
-    ("bits", "count"), [(1, 4097), (8, 1), (9, 4096), (16, 9000), (27, 4095), (31, 700), (35, 2049)]
+    ("bits", "count"), [(1, 4097), (8, 1), (9, 4096), (17, 9000), (27, 4095), (31, 700), (35, 2049)]
 )
 def test_the_radix_sort_equals_a_stable_sort(kernel, bits, count):
     torch.manual_seed(bits)
