@@ -22,6 +22,7 @@ from lightning_rec.inference.tables import row_bytes
 
 FORMAT = "lightning-rec export"
 VERSION = 1
+_ENCRYPTED = 1
 _READ_BYTES = 1 << 24
 
 
@@ -78,12 +79,16 @@ def read(path: Path) -> Iterator[Contents]:
             ValueError,
         ) as error:
             raise ExportError(
-                f"Cannot load '{path}': it is damaged, incomplete or no export ({type(error).__name__}: {error}). "
+                f"Cannot load '{path}': it is damaged, incomplete or no export ({error!r}). "
                 "Copy it again, or export the model again."
             ) from error
 
 
 def _contents(archive: zipfile.ZipFile) -> Contents:
+    if any(
+        info.flag_bits & _ENCRYPTED or info.compress_type != zipfile.ZIP_STORED for info in archive.infolist()
+    ):
+        raise ValueError("it is encrypted or compressed")
     if "manifest.json" not in archive.namelist():
         raise ExportError(
             "it has no manifest.json. A checkpoint must go through `lightning-rec export` first"

@@ -39,23 +39,24 @@ class Batcher:
                 raise RuntimeError("The predictor is closed and accepts no more requests.")
             if len(self._waiting) >= self._max_queue:
                 raise queue.Full(
-                    f"{self._max_queue} requests are already waiting. Try again later, or load with a larger max_queue."
+                    f"{self._max_queue} requests are already waiting. Try again later, or raise max_queue."
                 )
-            if self._thread is None:
+            # A forked process, such as a server's worker, inherits no running thread.
+            if self._thread is None or not self._thread.is_alive():
                 self._thread = threading.Thread(target=self._serve, name="lightning-rec batcher", daemon=True)
                 self._thread.start()
             self._waiting.append(waiting)
             self._samples += samples
             # Any other arrival changes nothing for the thread, and waking it costs the callers the GIL.
             if len(self._waiting) == 1 or self._is_full():
-                self._changed.notify()
+                self._changed.notify_all()
         return waiting.future
 
     def close(self) -> None:
         """Accept nothing more, and return once all that was accepted is done."""
         with self._changed:
             self._closed = True
-            self._changed.notify()
+            self._changed.notify_all()
         # A future's callback runs on the thread itself.
         if self._thread is not None and self._thread is not threading.current_thread():
             self._thread.join()

@@ -43,8 +43,8 @@ def _bad_bags(name: str, lengths: Tensor, total: int) -> ValueError:
     negative = bool((lengths < 0).any())
     cause = "one has a negative length" if negative else f"they hold {int(lengths.sum())} ids"
     return ValueError(
-        f"The bags of '{name}' do not fit its {total} ids: {cause}. Lengths must add up to the number of ids, "
-        "and offsets must start at 0, never fall and never pass that number."
+        f"The bags of '{name}' do not fit its {total} ids: {cause}. Lengths must add up to the number of "
+        "ids, and offsets must start at 0, never fall and never pass that number."
     )
 
 

@@ -12,7 +12,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.distributed._shard.sharded_tensor import ShardedTensor
+from torch.distributed._shard.sharded_tensor.api import ShardedTensor
 
 from lightning_rec.inference import archive
 from lightning_rec.inference.errors import ExportError
@@ -38,9 +38,9 @@ def export(
     *,
     metadata: Mapping[str, Any] | None = None,
 ) -> str:
-    """Write ``model.forward``, in eval mode, to one file that :func:`load` serves. The model is left as it was.
+    """Write ``model.forward``, in eval mode, to one file that :func:`load` serves.
 
-    If the model is sharded over several ranks, call this on all of them. Rank 0 writes.
+    The model is left as it was. If it is sharded over several ranks, call this on all of them. Rank 0 writes.
 
     Args:
         model: The trained module.
@@ -162,7 +162,7 @@ class _Job:
         verifier = Verifier(program, expected, tolerance=3e-2 if halved else 1e-4)
         versions = [tensor._version for tensor in contents.constants.values()]
 
-        # Quantized tables are held to the same tolerance, against the eager model on the rows as they are stored.
+        # Quantized tables are held to the same tolerance, against the eager model on the stored rows.
         exact = not any(table.max_error for table in manifest.tables)
         verifier.require_equal(
             self._example, expected if exact else self._eager(*self._example), "the example"
@@ -181,9 +181,9 @@ class _Job:
     def _eager(self, *args: Any) -> Any:
         def stored_rows(weight: Tensor, ids: Tensor) -> Tensor:
             if id(weight) not in self._tables:
-                return weight[ids]
+                return weight.index_select(0, ids)
             table, packed = self._tables[id(weight)]
-            return unpack(packed[ids.cpu()], table.dim, table.dtype)
+            return unpack(packed.index_select(0, ids.cpu()), table.dim, table.dtype)
 
         with RowsFrom(stored_rows):
             return self._model(*_copied(args))

@@ -1,7 +1,7 @@
 """The stored form of a graph: JSON that names operators, and nothing that is unpickled or evaluated.
 
-``torch.export.save`` is of no use here: its schema makes no promise between releases, and loading it unpickles.
-What is stored instead depends on torch only through the schemas of ATen operators, which torch keeps compatible.
+``torch.export.save`` is of no use here: its schema makes no promise between releases, and loading it
+unpickles. This depends on torch only through the schemas of ATen operators, which torch keeps compatible.
 """
 
 import math
@@ -32,7 +32,7 @@ _SIZE_ARITHMETIC: dict[str, Callable[..., Any]] = {
     )
     for name in names.split()
 }
-_NAMES = {function: name for name, function in _SIZE_ARITHMETIC.items()} | {torch._sym_sqrt: "python.sqrt"}
+_NAMES = {function: name for name, function in _SIZE_ARITHMETIC.items()} | {torch.sym_sqrt: "python.sqrt"}
 _REACH_OUTSIDE = frozenset({"aten::from_file", "aten::_print"})
 _TORCH_VALUES = {
     **DTYPES,
@@ -46,7 +46,7 @@ _TORCH_VALUES = {
 def operator_name(target: Any) -> str | None:
     """The name under which a node's target is stored, or None if an export cannot hold it."""
     if isinstance(target, torch._ops.OpOverload):
-        # TorchScript's builtins share ATen's namespace, and some write files. The dispatcher has none of them.
+        # TorchScript's builtins share ATen's namespace, and some write files. The dispatcher has none.
         allowed = target.namespace in ("aten", "fbgemm") and torch._C._dispatch_has_kernel(target.name())
         return str(target) if allowed and target.name() not in _REACH_OUTSIDE else None
     return _NAMES.get(target)

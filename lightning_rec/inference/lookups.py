@@ -1,8 +1,8 @@
 """Expands the lookups of a stored graph into bucketize, FBGEMM's inference kernel and unbucketize.
 
-This happens at load, so that no FBGEMM signature or memory layout is part of the file format. With F features,
-B samples and W shards, bags are ``[F, B]`` lengths with their ids in that order, and bucketized bags are
-``[W * F, B]`` lengths with ids that count from the start of their shard.
+This happens at load, so that no FBGEMM signature or memory layout is part of the file format. With F
+features, B samples and W shards, bags are ``[F, B]`` lengths with their ids in that order, and bucketized
+bags are ``[W * F, B]`` lengths with ids that count from the start of their shard.
 """
 
 from collections.abc import Callable, Sequence
@@ -31,7 +31,7 @@ class Bags(NamedTuple):
 class Buckets(NamedTuple):
     bags: Bags
     shard_of_id: Value | None = None
-    unbucketize: Value | None = None
+    unbucketize: Value = None
     """For each id in its first order, its place among the bucketized ids."""
 
 
@@ -134,14 +134,14 @@ class Lookups:
         described = [self.store.tables[table] for table in tables]
         ids = self.builder.call(
             checks.checked_ids,
-            bags.ids.long(),
+            bags.ids.long().contiguous(),
             bags.lengths,
             names,
             [table.name for table in described],
             [table.rows for table in described],
         )
         lengths = bags.lengths.long()
-        weights = None if bags.weights is None else bags.weights.float()
+        weights = None if bags.weights is None else bags.weights.float().contiguous()
         if self._shards == 1:
             return Buckets(Bags(lengths, ids, weights))
         blocks = self._constant([block_rows(table, self._shards) for table in described])
@@ -235,7 +235,8 @@ class Lookups:
 
     def _run_shards(self, bags: Bags, tables: list[int], pooling: PoolingMode) -> list[Value]:
         lengths = bags.lengths.view(self._shards, -1)
-        ids, weights = [bags.ids], [bags.weights] * self._shards
+        ids: Value = [bags.ids]
+        weights: Value = [bags.weights] * self._shards
         if self._shards > 1:
             ends = lengths.sum(1).cumsum(0)[:-1].cpu()
             ids = bags.ids.tensor_split(ends)
@@ -251,12 +252,10 @@ class Lookups:
                 self.builder.call(
                     fbgemm.int_nbit_split_embedding_codegen_lookup_function.default,
                     **{k: self.builder.constant(v) if isinstance(v, Tensor) else v for k, v in fixed.items()},
-                    indices=moved(ids[shard].contiguous(), home, device),
+                    indices=moved(ids[shard], home, device),
                     offsets=moved(fbgemm.asynchronous_complete_cumsum(lengths[shard]), home, device),
                     pooling_mode=pooling.value,
-                    indice_weights=None
-                    if weights[shard] is None
-                    else moved(weights[shard].contiguous(), home, device),
+                    indice_weights=moved(weights[shard], home, device),
                 )
             )
         # Results come home only after every device has been given its work.

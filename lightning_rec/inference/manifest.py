@@ -115,4 +115,8 @@ class Manifest:
 
 
 def _describe_tensor(dtype: str, shape: Shape) -> str:
-    return f"{dtype} [{', '.join(map(str, shape))}]"
+    return f"{dtype} {shape_text(shape)}"
+
+
+def shape_text(shape: Shape) -> str:
+    return f"[{', '.join(map(str, shape))}]"

@@ -75,7 +75,7 @@ class Predictor:
 
         Args:
             requests: For each request, the tuple of its arguments.
-            return_exceptions: Put a bad request's exception in the place of its result, instead of raising it.
+            return_exceptions: Put a bad request's exception in the place of its result, and raise nothing.
         """
         results = self._program.run(list(requests))
         if not return_exceptions:
@@ -86,9 +86,9 @@ class Predictor:
         return results
 
     def submit(self, *args: Any) -> Future[Any]:
-        """Queue one request, to be merged with those of other callers. Leave its tensors alone until it is done.
+        """Queue one request, to be merged with those of other callers.
 
-        A malformed or oversized request fails through its own future.
+        Leave its tensors alone until it is done. A malformed or oversized request fails through its future.
 
         Raises:
             queue.Full: If ``max_queue`` requests are waiting.
@@ -99,8 +99,8 @@ class Predictor:
             samples, ids = self._program.measure(request)
             if samples > self._max_batch_size or ids > self._max_ids:
                 raise ValueError(
-                    f"The request has {samples} samples and {ids} ids, but max_batch_size is {self._max_batch_size} "
-                    f"and max_ids is {self._max_ids}. Send it in parts, or load with higher limits."
+                    f"The request has {samples} samples and {ids} ids, but max_batch_size is "
+                    f"{self._max_batch_size} and max_ids is {self._max_ids}. Split it, or raise them."
                 )
         except Exception as error:
             refused: Future[Any] = Future()
@@ -109,7 +109,7 @@ class Predictor:
         return self._batcher.submit(request, max(samples, 1))
 
     def bucketize(self, *args: Any) -> Bucketized:
-        """Check a request and sort its ids by shard now. The result stands for the request in any later call."""
+        """Check a request and sort its ids by shard now. The result can stand for it in any later call."""
         return self._program.bucketize(args)
 
     def close(self) -> None:

@@ -147,7 +147,8 @@ class Program:
             sizes = (
                 torch.ops.fbgemm.asynchronous_complete_cumsum(lengths)[starts(merged.samples)].diff().tolist()
             )
-        return torch.split_with_sizes_copy(tensor, sizes, output.dim)  # type: ignore[func-returns-value, return-value]
+        shares: list[Tensor] = torch.ops.aten.split_with_sizes_copy.default(tensor, sizes, output.dim)
+        return shares
 
     def _expansion(self) -> Expansion:
         return Expansion(Lookups(Builder(), self._store), self._constants)

@@ -6,7 +6,7 @@ from typing import Any, TypeVar
 import torch
 import torch.distributed as dist
 from torch import Tensor
-from torch.distributed._shard.sharded_tensor import ShardedTensor
+from torch.distributed._shard.sharded_tensor.api import ShardedTensor
 
 from lightning_rec.inference.errors import ExportError
 
@@ -34,7 +34,7 @@ class Team:
 
     def first(self, work: Callable[[], T]) -> T:
         """Do ``work`` on rank 0, and give every rank its result or its failure."""
-        result: T = self._exchange(self.each(work if self.leads else lambda: None))[0]  # type: ignore[arg-type]
+        result: T = self._exchange(self.each(work if self.leads else lambda: None))[0]
         return result
 
     def gather(self, table: ShardedTensor, device: torch.device) -> Tensor:

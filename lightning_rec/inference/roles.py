@@ -83,7 +83,7 @@ class _BagWatcher(RowsFrom):
 
     def _note(self, ids: Tensor, offsets: Tensor, weights: Tensor | None, closed: bool) -> None:
         edges = offsets.tolist() + ([] if closed else [len(ids)])
-        cuts = [
+        cuts: list[tuple[dict[str, Any], list[int]]] = [
             ({"role": "offsets", "include_last_offset": True}, edges),
             ({"role": "offsets"}, edges[:-1]),
             ({"role": "lengths"}, torch.tensor(edges).diff().tolist()),
@@ -93,8 +93,8 @@ class _BagWatcher(RowsFrom):
             fitting = [role for role, values in cuts if self._inputs[name].tolist() == values]
             if len(fitting) > 1 and offsets is not self._inputs[name]:
                 raise ExportError(
-                    f"The example does not show whether '{name}' holds offsets or lengths, as its bags are all "
-                    "empty. Pass an example with some ids in them."
+                    f"The example does not show whether '{name}' holds offsets or lengths, as its bags "
+                    "are all empty. Pass an example with some ids in them."
                 )
             if fitting:
                 dividers[name] = fitting[0]
@@ -114,7 +114,7 @@ class _BagWatcher(RowsFrom):
 def assign_roles(
     model: nn.Module, example: Sequence[Any], inputs: list[Input]
 ) -> tuple[list[Input], str | None]:
-    """Return the inputs with their roles, and why requests cannot be merged, if the inputs already show it."""
+    """Return the inputs with their roles, and why requests cannot be merged, if the inputs show it."""
     # Copies, so that one tensor given as two arguments counts as two.
     tensors = {item.name: value_of(item, example).clone() for item in inputs if item.role == "samples"}
     with _BagWatcher(tensors) as watcher:

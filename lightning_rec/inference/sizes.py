@@ -1,20 +1,22 @@
-"""Reads the symbolic sizes of a trace: what it assumes of its inputs, and how its outputs divide into requests."""
+"""Reads a trace's symbolic sizes: what it assumes of its inputs, and how its outputs divide by request."""
 
+import itertools
 import operator
 import re
 from collections.abc import Collection
 from dataclasses import replace
-from typing import Any
+from typing import Any, cast
 
 import sympy
 import torch
 from torch import Tensor, fx
+from torch.fx.experimental.symbolic_shapes import free_unbacked_symbols
 from torch.utils._sympy.interp import sympy_interp
 from torch.utils._sympy.reference import PythonReferenceAnalysis
 
 from lightning_rec.inference.builder import dtype_name
 from lightning_rec.inference.errors import ExportError
-from lightning_rec.inference.manifest import Input, Output, Shape
+from lightning_rec.inference.manifest import Input, Output, Shape, shape_text
 from lightning_rec.inference.stand_ins import ops
 
 aten = torch.ops.aten
@@ -57,6 +59,7 @@ class Sizes:
         """Each symbol of the trace in terms of the batch size and the id counts."""
         self._runs: dict[sympy.Symbol, tuple[str, str | None]] = {}
         self._obstacles: list[str] = []
+        self._numbers = itertools.count(1)
         self.feature_symbols: set[sympy.Symbol] = set()
 
         for item in inputs:
@@ -92,12 +95,11 @@ class Sizes:
     def _readable(self, node: fx.Node) -> Shape:
         for size in _shape(node):
             for symbol in sorted(size.free_symbols - self._meaning.keys(), key=str):
-                free = sum(str(known).startswith("size") for known in self._meaning.values())
-                self._meaning[symbol] = sympy.Symbol(f"size{free + 1}", integer=True, positive=True)
+                self._meaning[symbol] = sympy.Symbol(f"size{next(self._numbers)}", integer=True)
         return [int(size) if size.is_Integer else str(self._read(size)) for size in _shape(node)]
 
     def settle_inputs(self) -> list[Input]:
-        """Return the inputs that the graph needs, and make it assert what the trace assumed of their sizes."""
+        """Return the inputs that the graph needs, and make it assert what was assumed of their sizes."""
         needed = {
             name
             for name, node in self._given.items()
@@ -110,7 +112,7 @@ class Sizes:
             for dim, size in enumerate(_shape(node)):
                 sources.setdefault(size, (name, dim))
             for user in list(node.users) if name not in needed else []:
-                source, dim = sources[_shape(node)[user.args[1]]]  # type: ignore[call-overload]
+                source, dim = sources[_shape(node)[cast(int, user.args[1])]]
                 user.args = (self._given[source], dim)
                 needed.add(source)
         runs = {item.run for item in self._inputs if item.run and item.name in needed}
@@ -136,8 +138,8 @@ class Sizes:
                 fixed[item.name] = shape[item.role == "features"].is_Integer
         if fixed and all(fixed.values()):
             raise ExportError(
-                "The model works for one batch size only. Look for int(x.shape[0]), which turns the size into a "
-                "fixed number, and for loops over the samples."
+                "The model works for one batch size only. Look for int(x.shape[0]), which turns the size "
+                "into a fixed number, and for loops over the samples."
             )
         self._obstacles += [f"'{name}' has a fixed size" for name in fixed if fixed[name]]
 
@@ -170,7 +172,7 @@ class Sizes:
                 if test is sympy.true or _avoids_0_or_1(test) or not test.free_symbols <= places.keys():
                     continue
                 text = _in_words(test.xreplace(labels))
-                if test.xreplace(meanings).free_symbols & {_BATCH, *self._runs}:
+                if self._grows(test.xreplace(meanings)):
                     self._obstacles.append(f"the model needs {text}, which merging could change")
                 values = {
                     symbol: fx.Proxy(
@@ -195,50 +197,47 @@ class Sizes:
             else _BATCH + int(item.include_last_offset)
         )
 
+    def _grows(self, size: Any) -> bool:
+        """Whether a size changes when requests are merged."""
+        return bool(self._read(size).free_symbols & {_BATCH, *self._runs})
+
     def output(self, name: str, node: fx.Node) -> Output:
-        output = Output(name, dtype_name(node.meta["val"].dtype), self._readable(node))
-        shape = [self._read(size) for size in _shape(node)]
-        grow = [dim for dim, size in enumerate(shape) if size.free_symbols & {_BATCH, *self._runs}]
-        from_values = any(
-            str(symbol).startswith("u")
-            for size in _shape(node)
-            for symbol in size.free_symbols - self.feature_symbols
-        )
-        if len(grow) != 1 or from_values:
+        output, shape = Output(name, dtype_name(node.meta["val"].dtype), self._readable(node)), _shape(node)
+        growing = [dim for dim, size in enumerate(shape) if self._grows(size)]
+        if len(growing) != 1 or _read_from_values(node) - self.feature_symbols:
             return output
-        size = shape[grow[0]]
+        size = self._read(shape[growing[0]])
         if size in self._runs:
-            return replace(output, dim=grow[0], run=self._runs[size][0], feature=self._runs[size][1])
-        return (
-            output if (size / _BATCH).free_symbols & {_BATCH, *self._runs} else replace(output, dim=grow[0])
-        )
+            return replace(output, dim=growing[0], run=self._runs[size][0], feature=self._runs[size][1])
+        return output if self._grows(size / _BATCH) else replace(output, dim=growing[0])
 
     def why_unmergeable(self, outputs: list[Output]) -> str | None:
         """What the sizes alone show. Trying merged requests finds the rest."""
-        unsplit = [
-            f"{o.name} has shape {o.shape}, which does not divide by request"
-            for o in outputs
-            if o.dim is None
-        ]
-        return next(
-            iter([*unsplit, *self._obstacles, *filter(None, map(self._mixes_samples, self._graph.nodes))]),
-            None,
-        )
+        for output in outputs:
+            if output.dim is None:
+                return f"{output.name} has the shape {shape_text(output.shape)}, with no part per request"
+        for node in filter(self._reduces_the_batch, self._graph.nodes):
+            return f"{node.target}{place_of(node)} combines the values of different samples"
+        return self._obstacles[0] if self._obstacles else None
 
-    def _mixes_samples(self, node: fx.Node) -> str | None:
-        """Catches a reduction over the batch even where the example is too tame to show its effect."""
+    def _reduces_the_batch(self, node: fx.Node) -> bool:
+        """This shows even where the example is too tame to show its effect."""
+        if not _holds_floats(node) or re.match(r"aten\.(new_|type_as|to\.)", str(node.target)):
+            return False
+        if _read_from_values(node) or any(map(self._grows, _shape(node))):
+            return False
+        inputs = filter(_holds_floats, node.all_input_nodes)
+        return any(self._grows(size) for source in inputs for size in _shape(source))
 
-        def spans_batch(other: fx.Node) -> bool | None:
-            value = other.meta.get("val")
-            if not isinstance(value, Tensor) or not value.is_floating_point():
-                return None
-            return any(self._read(size).free_symbols & {_BATCH, *self._runs} for size in _shape(other))
 
-        takes_no_values = re.match(r"aten\.(new_|type_as|to\.)", str(node.target))
-        if spans_batch(node) is False and not takes_no_values and any(map(spans_batch, node.all_input_nodes)):
-            if all(size.is_Integer or not str(size).startswith("u") for size in _shape(node)):
-                return f"{node.target}{place_of(node)} combines the values of different samples"
-        return None
+def _holds_floats(node: fx.Node) -> bool:
+    value = node.meta.get("val")
+    return isinstance(value, Tensor) and value.is_floating_point()
+
+
+def _read_from_values(node: fx.Node) -> set[sympy.Symbol]:
+    """The symbols in a shape that no input's shape decides."""
+    return set(free_unbacked_symbols(_shape(node)))
 
 
 def _in_words(test: Any) -> str:
@@ -246,7 +245,7 @@ def _in_words(test: Any) -> str:
 
 
 def _avoids_0_or_1(test: Any) -> bool:
-    """A trace takes dynamic sizes to be 2 or more. The graph holds for less, as the export's check confirms."""
+    """A trace takes dynamic sizes to be 2 or more. The export's check tries the graph on less."""
     if not test.is_Relational or not all(factor.is_Symbol for factor in sympy.Mul.make_args(test.lhs)):
         return isinstance(test, sympy.Ne) and test.rhs in (0, 1)
     return (test.rel_op, test.rhs) in {("!=", 0), ("!=", 1), (">", 0), (">", 1), (">=", 1), (">=", 2)}

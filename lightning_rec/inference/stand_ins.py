@@ -31,7 +31,6 @@ torch.library.define(
 ops = torch.ops.lightning_rec_trace
 
 
-@torch.library.register_fake("lightning_rec_trace::select")
 def _select(
     lengths: Tensor, ids: Tensor, weights: Tensor | None, keys: Any, features: list[int]
 ) -> list[Tensor]:
@@ -40,18 +39,21 @@ def _select(
     return [lengths.new_empty(len(features), lengths.shape[1]), *per_id]
 
 
-@torch.library.register_fake("lightning_rec_trace::pooled")
 def _pooled(
     lengths: Tensor, ids: Any, weights: Any, keys: Any, features: Any, tables: Any, means: Any
 ) -> Tensor:
     return lengths.new_empty(lengths.shape[1], sum(table.shape[1] for table in tables), dtype=torch.float32)
 
 
-@torch.library.register_fake("lightning_rec_trace::sequence")
 def _sequence(
     lengths: Tensor, ids: Any, weights: Any, keys: Any, features: Any, tables: Any, counts: Any
 ) -> list[Tensor]:
     return [lengths.new_empty(count, tables[0].shape[1], dtype=torch.float32) for count in counts]
+
+
+torch.library.register_fake("lightning_rec_trace::select", _select)
+torch.library.register_fake("lightning_rec_trace::pooled", _pooled)
+torch.library.register_fake("lightning_rec_trace::sequence", _sequence)
 
 
 class _Source:
@@ -72,7 +74,7 @@ class _Source:
 
 
 class TracedFeatures(KeyedJaggedTensor):  # type: ignore[misc]
-    """Some features of a source. Lookups read the source itself, so a permute or split before them is free."""
+    """Some features of a source. Lookups read the source itself, so a permute before them is free."""
 
     def __init__(self, source: _Source, features: list[int] | None = None) -> None:
         lengths, ids, weights = (
@@ -165,7 +167,7 @@ class _Sequence(EmbeddingCollection):  # type: ignore[misc]
 
 
 class FlatBags(TorchFunctionMode):
-    """Flattens two-dimensional bags, since PyTorch's own way hides from the trace that there is one per row."""
+    """Flattens two-dimensional bags, since PyTorch's way hides from a trace that there is one per row."""
 
     def __torch_function__(self, func: Any, classes: Any, args: Any = (), kwargs: Any = None) -> Any:
         if func is F.embedding_bag and args[0].dim() == 2:
@@ -181,7 +183,7 @@ class FlatBags(TorchFunctionMode):
 
 
 class _Encoder(nn.TransformerEncoder):
-    """Left to guess, PyTorch reads the mask's values to see if it is causal. That is only a hint for speed."""
+    """Left to guess, PyTorch reads the mask's values to see if it is causal. That is only a hint."""
 
     def forward(
         self,
@@ -215,7 +217,7 @@ def stand_ins(model: nn.Module) -> Iterator[None]:
 
 @contextmanager
 def dynamic_len() -> Iterator[None]:
-    """Python turns ``len(tensor)`` into a fixed number. ``torch.export`` replaces ``min`` and ``max`` likewise."""
+    """Python makes ``len(tensor)`` a fixed number. ``torch.export`` replaces ``min`` and ``max`` likewise."""
     own = builtins.len
 
     def length(value: Any) -> Any:

@@ -5,7 +5,7 @@ import dataclasses
 from collections import namedtuple
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from itertools import repeat
-from typing import Any
+from typing import Any, cast
 
 from torch import Tensor
 from torchrec.sparse.jagged_tensor import JaggedTensor, KeyedTensor
@@ -126,7 +126,7 @@ def result_builder(template: Template) -> Rebuild:
         "keyed": lambda items: KeyedTensor(list(template["keys"]), list(template["widths"]), *items),
     }
     if template["kind"] == "record":
-        makers["record"] = namedtuple("Result", steps, rename=True)._make  # type: ignore[misc]
+        makers["record"] = cast(Any, namedtuple("Result", steps, rename=True))._make
     make = makers[template["kind"]]
     if not builders:
         return lambda _, count: [make(()) for _ in range(count)]

@@ -85,7 +85,7 @@ def unpack(packed: Tensor, dim: int, dtype: str) -> Tensor:
     codes = packed[:, _SCALE_AND_BIAS_BYTES:]
     if dtype == "int4":
         codes = torch.stack([codes & 15, codes >> 4], dim=2).flatten(1)[:, :dim]
-    return codes * scale + bias
+    return torch.addcmul(bias, codes.float(), scale)
 
 
 def block_rows(table: Table, shards: int) -> int:

@@ -122,8 +122,8 @@ def _explain(error: Exception) -> str:
     cause = next(iter(str(error).strip().splitlines()), "")
     return (
         f"torch.export cannot trace the model{place}: {type(error).__name__}: {cause}\n"
-        "A graph cannot branch or loop on the values in a tensor, leave torch for NumPy or Python, or count on "
-        "one batch size. Use tensor operations such as torch.where there."
+        "A graph cannot branch or loop on the values in a tensor, leave torch for NumPy or Python, "
+        "or count on one batch size. Use tensor operations such as torch.where there."
     )
 
 
@@ -188,7 +188,7 @@ class _Writer:
     def _call(self, node: fx.Node) -> dict[str, Any]:
         if node.target in (ops.select.default, ops.pooled.default, ops.sequence.default):
             given = _arguments(node)
-            options = {name: list(given[name]) for name in ("keys", "features", "means") if name in given}
+            options = {name: list(given[name]) for name in given if name in ("keys", "features", "means")}
             if "tables" in given:
                 options["tables"] = [self._table(weight) for weight in given["tables"]]
             return self._add(f"rec.{str(node.target).split('.')[1]}", node.args[:3], options)
@@ -197,9 +197,9 @@ class _Writer:
         name = operator_name(node.target)
         if name is None:
             raise ExportError(
-                f"The model uses '{getattr(node.target, '__name__', node.target)}'{sizes.place_of(node)}. An export "
-                "holds only the tensor operators of PyTorch and FBGEMM, so that it runs without your code: no "
-                "custom operator, torch.cond, autocast region or change of grad mode."
+                f"The model uses '{getattr(node.target, '__name__', node.target)}'{sizes.place_of(node)}. "
+                "An export holds only the tensor operators of PyTorch and FBGEMM, so that it runs without "
+                "your code: no custom operator, torch.cond, autocast region or change of grad mode."
             )
         return self._add(
             name, node.args, {key: encode(value, self._refer) for key, value in node.kwargs.items()}

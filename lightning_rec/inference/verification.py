@@ -19,7 +19,7 @@ _SAMPLES = 4
 def probes(example: tuple[Any, ...], inputs: list[Input]) -> list[tuple[Any, ...]]:
     """Requests of one sample, cut from the example: as they are, with longer bags and with empty bags.
 
-    The last two have other values too, and let an example of a single sample show whether samples affect each other.
+    The last two have other values too, so that even a single sample shows whether samples affect each other.
     """
     if any(item.role == "whole" for item in inputs):
         return []
@@ -36,7 +36,7 @@ def probes(example: tuple[Any, ...], inputs: list[Input]) -> list[tuple[Any, ...
 
 
 def _cut(item: Input, inputs: list[Input], example: tuple[Any, ...], sample: int, repeats: int) -> Any:
-    """One sample of an input. Unless ``repeats`` is 1, its values are altered and its bags doubled or emptied."""
+    """One sample of an input. Unless ``repeats`` is 1, values are altered and bags doubled or emptied."""
     value = value_of(item, example)
 
     def altered(tensor: Tensor) -> Tensor:
@@ -97,7 +97,7 @@ def largest_error(found: Any, expected: Any) -> float:
 
 class Verifier:
     def __init__(self, program: Program, expected: Any, tolerance: float) -> None:
-        """``tolerance`` is relative to the largest value of each tensor in ``expected``, the example's result."""
+        """``tolerance`` is relative to the largest value of each tensor in the example's result."""
         self._program = program
         self._tolerance = tolerance
         self._scales = {name: _scale(tensor) for name, tensor in tensors_of(expected).items()}
@@ -110,8 +110,8 @@ class Verifier:
             ) from found
         if difference := self._difference(found, expected):
             raise ExportError(
-                f"The exported graph differs from the eager model on {which}: {difference}. Look for randomness that "
-                "stays on in eval mode, state that changes from call to call, or a branch on the batch size."
+                f"The exported graph differs from the eager model on {which}: {difference}. Look for "
+                "randomness in eval mode, state that changes between calls, or a branch on the batch size."
             )
 
     def require_equal_on_probes(

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
-from torch.distributed._shard.sharded_tensor import ShardedTensor
+from torch.distributed._shard.sharded_tensor.api import ShardedTensor
 from torch.overrides import TorchFunctionMode
 from torchrec import EmbeddingBagCollection, EmbeddingCollection
 
@@ -30,10 +30,10 @@ def disguised(module: nn.Module, cls: type[nn.Module], **attributes: Any) -> Ite
 
 @contextmanager
 def evaluating(model: nn.Module) -> Iterator[None]:
-    """Evaluation mode, with ``max_norm`` applied to a copy of all rows instead of in place to those looked up."""
-    modes = [(module, module.training) for module in model.modules()]
+    """Eval mode, with ``max_norm`` applied to a copy of all rows, and not in place to those looked up."""
     with ExitStack() as stack, torch.inference_mode(False), torch.no_grad():
-        stack.callback(lambda: [setattr(module, "training", mode) for module, mode in modes])
+        for module in model.modules():
+            stack.callback(setattr, module, "training", module.training)
         model.eval()
         for module in model.modules():
             if isinstance(module, TableModule) and module.max_norm is not None:
@@ -71,7 +71,7 @@ def weight_key(path: str) -> str:
 
 
 def table_modules(model: nn.Module) -> dict[str, tuple[str, TableModule]]:
-    """Each table's module, with its path, by the table's name: its config's, unless two share that, or its path."""
+    """Each table's path and module, by its name: that in its config if it is unique, or else its path."""
     short: dict[nn.Module, str] = {}
     for module in model.modules():
         if isinstance(module, Collection):

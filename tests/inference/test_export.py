@@ -152,7 +152,7 @@ UNEXPORTABLE = {
     "custom operator": (lambda m, rows: twice(rows), "uses 'twice.default'"),
     "randomness": (lambda m, rows: rows + torch.rand(4), "differs from the eager model on the example"),
     "branch on one sample": (lambda m, rows: rows if len(rows) > 1 else -rows, "on a request of one sample"),
-    "loop over samples": (lambda m, rows: torch.stack([row for row in rows]), "one batch size only"),
+    "loop over samples": (lambda m, rows: torch.stack(list(rows)), "one batch size only"),
     "state": (counts_calls, "changes its own weights or buffers"),
     "foreign result": (lambda m, rows: {"ok": rows, "bad": {1, 2}}, r"result\['bad'\] is a set"),
     "broken": (lambda m, rows: rows @ rows, "The model itself fails on the example"),

@@ -111,7 +111,7 @@ def test_no_requests_give_no_results(scorer):
 def test_a_request_bucketized_for_other_shards_is_refused(scorer, served):
     model, path = scorer
     foreign = served(model, model.request(2), shards=3).bucketize(*model.request(2))
-    with pytest.raises(ValueError, match="'2 shards of .* but is '3 shards of"):
+    with pytest.raises(ValueError, match=r"'2 shards of .* but is '3 shards of"):
         load(path)(foreign)
 
 
