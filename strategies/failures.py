@@ -13,6 +13,7 @@ from typing_extensions import override
 
 from lightning_rec.strategies import _lightning
 from lightning_rec.strategies.ranks import Ranks
+from lightning_rec.strategies.restarts import fresh_store
 from lightning_rec.strategies.watch import Watch
 
 
@@ -35,6 +36,15 @@ class WatchedStrategy(DDPStrategy):
     def _module(self) -> LightningModule:
         assert self.lightning_module is not None
         return self.lightning_module
+
+    @override
+    def setup_distributed(self) -> None:
+        assert self.cluster_environment is not None
+        timeout = _lightning.process_group_timeout(self) or dist.default_pg_timeout
+        store = None if dist.is_initialized() else fresh_store(self.cluster_environment, timeout)
+        super().setup_distributed()
+        # From here on, the process group keeps the store's server alive.
+        del store
 
     @override
     def setup_environment(self) -> None:

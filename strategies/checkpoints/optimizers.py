@@ -87,7 +87,7 @@ def load_state(
     names: Names,
     sharding: Sharding,
 ) -> None:
-    """The fused tables' state is read in place. torch would copy it whole, and cast it to the table's type."""
+    """The fused tables' state is read in place. torch would copy it whole, and cast it."""
     keys = _match(saved, saved_names, names)
     groups = [{**group, "params": own} for group, own in zip(saved["param_groups"], keys, strict=True)]
     key_of = dict(zip(map(id, _parameters(optimizer)), (key for own in keys for key in own), strict=True))

@@ -38,6 +38,16 @@ class OneTable(L.LightningModule):
         return torch.optim.Adagrad(self.parameters())
 
 
+class Bags(Toy):
+    def __init__(self):
+        super().__init__()
+        del self.weighted, self.sequences
+        self.dense = nn.Linear(40, 1)
+
+    def forward(self, features):
+        return self.dense(self.bags(features).values()).squeeze(1)
+
+
 def status(*fields):
     text = Path("/proc/self/status").read_text()
     return sum(int(re.search(rf"{field}:\s+(\d+)", text)[1]) for field in fields) / 1024
@@ -130,7 +140,7 @@ def long_run(steps, folder):
     batches = Loader(make_batch(1000 * this_rank() + step, size=64) for step in range(100))
     callbacks = [LambdaCallback(on_train_batch_end=mark), ModelCheckpoint(folder, every_n_train_steps=tenth)]
     options = {"max_epochs": -1, "max_steps": steps, "callbacks": callbacks, "enable_checkpointing": True}
-    make_trainer(2, strategy={"sharding": "row_wise"}, **options).fit(Toy(), batches)
+    make_trainer(2, strategy={"sharding": "row_wise"}, **options).fit(Bags(), batches)
     return marks
 
 

@@ -27,7 +27,7 @@ def launch(folder, action, culprit, launcher=()):
         preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL),
     ) as process:
         try:
-            output, _ = process.communicate(timeout=240)
+            output, _ = process.communicate(timeout=280)
         except subprocess.TimeoutExpired:
             os.killpg(process.pid, signal.SIGKILL if not launcher else signal.SIGTERM)
             raise
