@@ -223,7 +223,10 @@ class RecShardedStrategy(CheckpointingStrategy):
             super().teardown()
             return
         sharding.release()
-        # After a refusal, tables may still be on meta.
+        # After a refusal, tables may still be on meta, and so may the state that Adagrad made for them.
+        for optimizer in self.optimizers:
+            for parameter in [p for p in optimizer.state if p.is_meta]:
+                del optimizer.state[parameter]
         with sharding.held_in_place(fused_too=False):
             super().teardown()
         if not all(table.whole for table in sharding.tables):
