@@ -13,6 +13,10 @@ SUBCOMMANDS = {
     "validate": ("lightning_rec.training", "Measure a checkpoint on the validation rows."),
     "test": ("lightning_rec.training", "Measure a checkpoint on every row of a file."),
     "predict": ("lightning_rec.training", "Score every row of a file with a checkpoint."),
+    "consolidate": (
+        "lightning_rec.strategies.checkpoints.consolidation",
+        "Make one ordinary file of a sharded checkpoint.",
+    ),
     "doctor": ("lightning_rec.doctor", "Show versions, devices and kernels, and how to mend a mismatch."),
 }
 
