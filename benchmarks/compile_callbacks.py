@@ -98,7 +98,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--workloads", nargs="+", choices=WORKLOADS, default=list(WORKLOADS))
     parser.add_argument("--steps", type=int, default=30)
-    parser.add_argument("--rounds", type=int, default=3, help="The variants take turns, to even out drift.")
+    parser.add_argument("--rounds", type=int, default=2, help="The variants take turns, to even out drift.")
     parser.add_argument("--accelerator", default="cpu")
     args = parser.parse_args()
     logging.disable(logging.INFO)

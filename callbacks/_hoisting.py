@@ -7,7 +7,7 @@ that they passed are checked.
 """
 
 from collections import defaultdict
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Hashable, Iterator, Mapping
 from contextlib import contextmanager
 from functools import partial
 from typing import Any, NamedTuple
@@ -84,16 +84,16 @@ class Hoisting:
     @contextmanager
     def hoisted(self, batch: Batch) -> Iterator[None]:
         """Make the lookups, and check at the end of the block that the step asked for those."""
-        expected: dict[nn.Module, list[tuple[Any, ...] | None]] = defaultdict(list)
+        expected: dict[nn.Module, list[tuple[Any, ...]]] = defaultdict(list)
         for module, call in zip(self._order, self._calls or (), strict=True):
             args = call and _find(call, batch)
             self._results[module].append(args and module.forward(*args))
-            expected[module].append(args and tuple(map(fingerprint, args)))
+            expected[module].append(tuple((arg, fingerprint(arg)) for arg in args or ()))
         try:
             yield
             for module, wanted in expected.items():
-                for marks, args in zip(wanted, self._passed[module], strict=False):
-                    if marks and marks != tuple(map(fingerprint, args)):
+                for used, args in zip(wanted, self._passed[module], strict=False):
+                    if not all(_same(*known, arg) for known, arg in zip(used, args, strict=True)):
                         raise RuntimeError(
                             f"The compiled step looked up other ids in table '{self._names[module]}' than "
                             "the eager steps did, but CompileModel had made that lookup in advance. Nothing "
@@ -102,6 +102,13 @@ class Hoisting:
         finally:
             for entries in (*self._results.values(), *self._passed.values()):
                 entries.clear()
+
+
+def _same(used: Tensor | None, mark: Hashable, passed: Tensor | None) -> bool:
+    if fingerprint(passed) == mark:
+        return True
+    # A compiler may hand back a copy, or other strides. Only then is it worth waiting for the values.
+    return used is not None and passed is not None and fingerprint(used) == mark and used.equal(passed)
 
 
 def _arguments(

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from contextlib import ExitStack, nullcontext
+from inspect import signature
 from typing import Any
 
 import torch
@@ -79,6 +80,9 @@ class CompileModel(Callback):
             "mode": mode,
             "options": options,
         }
+        # Or the fits of a sweep would use up one limit on recompiles between them. Older torch lacks it.
+        if "isolate_recompiles" in signature(torch.compile).parameters:
+            self._arguments["isolate_recompiles"] = True
         self._fullgraph, self._compile_on_step = fullgraph, compile_on_step
         self._dynamo_config = {**_DYNAMO_CONFIG, **(dynamo_config or {})}
         self._pre_compile_fn, self._post_compile_fn = pre_compile_fn, post_compile_fn

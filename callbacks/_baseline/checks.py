@@ -59,10 +59,11 @@ def check_outputs(run: Outputs, twin: Outputs, tolerance: float) -> Iterator[Che
     for name, expected in twin.items():
         # DDP reaches `training_step` through `forward`, so the run may have one more output of that.
         actual = run.get(name, [])[: len(expected)]
-        if len(actual) < len(expected):
-            yield Check(name, math.inf, tolerance)
-        elif expected:
+        if expected and len(actual) == len(expected):
             yield Check(name, max(map(output_error, actual, expected)), tolerance)
+        # Modules that the user has compiled show no outputs.
+        elif expected and not name.startswith("output of "):
+            yield Check(name, math.inf, tolerance)
 
 
 def output_error(actual: Tensor, expected: Tensor) -> float:

@@ -32,9 +32,8 @@ class Stopwatch:
 
     def switch(self, on: bool) -> bool:
         """Start or stop, once the device has caught up. Returns whether it was running."""
-        torch.get_device_module(self._device).synchronize(
-            *([] if self._device.type == "cpu" else [self._device])
-        )
+        if self._device.type != "cpu":
+            torch.accelerator.synchronize(self._device)
         now, since = time.perf_counter(), self._since
         self.seconds += 0.0 if since is None else now - since
         self._since = now if on else None

@@ -215,3 +215,12 @@ def test_empty_bags_and_skipped_steps_pass():
         return Loader(loader)
 
     check(partial(Skipping, over_all(Adam)), batches)
+
+
+def test_a_model_that_the_user_compiled_passes():
+    callback = BaselineComparison(2)
+    trainer = make_trainer(strategy="auto", callbacks=[callback], max_steps=2)
+    trainer.fit(torch.compile(Plain(), backend="eager"), plain_batches(0))
+    assert [step["loss"] for step in callback.report["steps"]] == pytest.approx(
+        [step["baseline_loss"] for step in callback.report["steps"]]
+    )

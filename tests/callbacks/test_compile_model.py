@@ -189,3 +189,12 @@ def test_jagged_sizes_stay_dynamic_when_the_rest_is_static():
     backend = Counting()
     fit(Sequences, batches=partial(toy_batches, steps=15), callbacks=[CompileModel(backend, dynamic=False)])
     assert 1 <= len(backend.graphs) <= 2
+
+
+@pytest.mark.skipif(torch.__version__ < "2.14", reason="torch has one limit for all fits")
+def test_each_fit_of_a_sweep_has_its_own_limit_on_recompiles():
+    backend = Counting()
+    for _ in range(3):
+        callback = CompileModel(backend, compile_on_step=1, dynamo_config={"recompile_limit": 1})
+        fit(Looping, batches=plain_batches, callbacks=[callback], max_steps=3)
+    assert backend.runs == 6
