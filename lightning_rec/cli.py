@@ -1,6 +1,8 @@
 """The ``lightning-rec`` command. Subcommands are imported late, so ``doctor`` works when the rest cannot."""
 
+import logging
 import sys
+import warnings
 from argparse import ArgumentParser
 from importlib import import_module
 from importlib.metadata import version
@@ -12,7 +14,8 @@ SUBCOMMANDS = {
     "fit": ("lightning_rec.training", "Train the reference ranker on a file, or on a synthetic click log."),
     "validate": ("lightning_rec.training", "Measure a checkpoint on the validation rows."),
     "test": ("lightning_rec.training", "Measure a checkpoint on every row of a file."),
-    "predict": ("lightning_rec.training", "Score every row of a file with a checkpoint."),
+    "predict": ("lightning_rec.predict_command", "Write a score for every row of a file, from a checkpoint."),
+    "export": ("lightning_rec.export_command", "Write a checkpoint's model as one file for serving."),
     "consolidate": (
         "lightning_rec.strategies.checkpoints.consolidation",
         "Make one ordinary file of a sharded checkpoint.",
@@ -41,6 +44,9 @@ def main() -> None:
 
     from lightning_rec.data import DataError
 
+    # Lightning and TorchRec each call something that torch has deprecated, which no user can mend.
+    warnings.filterwarnings("ignore", message=r".*isinstance\(treespec, LeafSpec\)")
+    logging.getLogger("torch.fx._symbolic_trace").setLevel(logging.ERROR)
     try:
         import_module(module).main()
     except DataError as error:
