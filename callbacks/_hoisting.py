@@ -86,8 +86,8 @@ class Hoisting:
         """Make the lookups, and check at the end of the block that the step asked for those."""
         expected: dict[nn.Module, list[tuple[Any, ...]]] = defaultdict(list)
         for module, call in zip(self._order, self._calls or (), strict=True):
-            args = call and _find(call, batch)
-            self._results[module].append(args and module.forward(*args))
+            args = None if call is None else _find(call, batch)
+            self._results[module].append(None if args is None else module.forward(*args))
             expected[module].append(tuple((arg, fingerprint(arg)) for arg in args or ()))
         try:
             yield
@@ -100,8 +100,9 @@ class Hoisting:
                             "was updated. Use CompileModel(hoist_lookups=False)."
                         )
         finally:
-            for entries in (*self._results.values(), *self._passed.values()):
-                entries.clear()
+            for module in self._names:
+                self._results[module].clear()
+                self._passed[module].clear()
 
 
 def _same(used: Tensor | None, mark: Hashable, passed: Tensor | None) -> bool:

@@ -44,7 +44,7 @@ class RowTable:
     ) -> None:
         attachment = attachment_of(module)
         self.name, self.module, self._world, self._copied = name, module, world, copied
-        self._sharded = attachment and attachment.table
+        self._sharded = None if attachment is None else attachment.table
         self.fused = self._sharded is not None
         self.lazy = self.fused or module.sparse
         """Whether only the rows that were looked up are updated."""
@@ -57,7 +57,7 @@ class RowTable:
     def _whole(self) -> bool:
         return self._sharded is None or self._sharded.whole
 
-    def stand_in(self) -> nn.Parameter:
+    def stand_in(self) -> Tensor:
         """What the twin's step finds in ``weight``."""
         weight = self.module.weight
         if self._copied and self._whole:
