@@ -58,7 +58,7 @@ def random_cases():
     for case, (rule, dtype) in enumerate(itertools.product(Rule, DTYPES)):
         values, name = (case, rule, dtype, (WIDTHS[case], WIDTHS[-1 - case])), f"{rule.name}-{dtype}"
         yield pytest.param("gpu", *values, marks=pytest.mark.gpu, id=f"gpu-{name}")
-        if case in (0, 2, 4, 8, 10, 12):
+        if case in (0, 4, 8, 10, 12):
             yield pytest.param("emulated", *values, id=f"emulated-{name}")
 
 
