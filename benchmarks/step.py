@@ -49,7 +49,7 @@ def ours(workload: Workload, batches: Repeated, device: str, pipeline: bool) -> 
 def torchrec_loop(workload: Workload, batches: Repeated, device: str) -> Result:
     model = workload.model()
     start = model.state_dict()
-    apply_optimizer_in_backward(torch.optim.Adagrad, model.model.sparse_arch.parameters(), ADAGRAD)
+    apply_optimizer_in_backward(torch.optim.Adagrad, model.model.sparse_arch.parameters(), dict(ADAGRAD))
     place = (
         torch.device("cuda", int(os.environ.get("LOCAL_RANK", 0)))
         if device == "cuda"

@@ -1,0 +1,93 @@
+"""The manual's Python examples run, its links lead somewhere, and the scripts in examples/ work as they stand."""
+
+import os
+import re
+import runpy
+import subprocess
+import sys
+from pathlib import Path
+
+import lightning as L
+import pytest
+import torch
+
+from lightning_rec.data import collate
+from lightning_rec.strategies import RecShardedStrategy
+from tests import ranks
+from tests.toy import Toy, make_batches, make_trainer
+
+# isort: split
+from torchrec import EmbeddingBagCollection, EmbeddingBagConfig
+
+ROOT = Path(__file__).parents[1]
+PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+
+
+class Scorer(torch.nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.tables = EmbeddingBagCollection([EmbeddingBagConfig(10, 8, "user")])
+
+    def forward(self, dense, sparse):
+        return self.tables(sparse).values().sum(dim=1) + dense.sum(dim=1)
+
+
+def save_sharded(path):
+    trainer = make_trainer(2, strategy={"sharding": "row_wise"})
+    trainer.fit(Toy(), make_batches(0, steps=1))
+    trainer.save_checkpoint(path)
+
+
+def readers_own(page, folder):
+    """The names and files that a page's examples take the reader to have."""
+    if page.name == "data.md":
+        rows = (f"{row % 7},{row / 2},{row % 2}\n" for row in range(50))
+        (folder / "clicks.csv").write_text("user,price,clicked\n" + "".join(rows))
+    if page.name == "checkpoints.md":
+        ranks.run(save_sharded, folder / "checkpoints" / "last.ckpt")
+    sparse = collate([{"user": [1, 2]}, {"user": [3]}, {"user": []}], features=["user"])
+    model = {"model": Scorer(), "dense": torch.randn(3, 2), "sparse": sparse, "MyModel": Toy}
+    return {"__name__": "example", "Trainer": L.Trainer, "RecShardedStrategy": RecShardedStrategy, **model}
+
+
+def python_blocks(page):
+    return re.findall(r"^```python\n(.*?)^```", page.read_text(), re.DOTALL | re.MULTILINE)
+
+
+@pytest.mark.parametrize("page", [page for page in PAGES if python_blocks(page)], ids=lambda page: page.name)
+def test_the_examples_on_a_page_run(page, tmp_path, monkeypatch):
+    if page.name == "cuda.md" and not torch.cuda.is_available():
+        pytest.skip("needs a CUDA device")
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
+    names = readers_own(page, tmp_path)
+    for block in python_blocks(page):
+        exec(compile(block, page.name, "exec"), names)
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_links_lead_to_files_and_headings_that_exist(page):
+    for file, anchor in re.findall(r"\]\((?!https?:)([^)#]*)#?([^)]*)\)", page.read_text()):
+        target = page.parent / file if file else page
+        assert target.exists(), file
+        headings = re.findall(r"^#+ (.*)", target.read_text(), re.MULTILINE) if anchor else []
+        assert not anchor or anchor in [re.sub(r"[^\w -]", "", h).lower().replace(" ", "-") for h in headings]
+
+
+@pytest.mark.parametrize(
+    ("script", "below"), [("matrix_factorization", 1.0), ("deepfm", 0.5), ("sasrec", 0.8)]
+)
+def test_an_example_script_learns(script, below, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    # The scripts seed everything, which also sets variables.
+    monkeypatch.setattr(os, "environ", os.environ.copy())
+    trainer = runpy.run_path(str(ROOT / "examples" / f"{script}.py"), run_name="__main__")["trainer"]
+    assert trainer.callback_metrics["loss"] < below
+
+
+def test_the_split_optimizer_example_changes_the_groups_whose_rate_is_not_zero(tmp_path):
+    command = [sys.executable, ROOT / "examples" / "split_optimizer.py", "--fused", "0.1", "--non-fused", "0"]
+    result = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True, timeout=200)
+    assert result.stdout.count("Changed: {'fused': True, 'non-fused': False, 'dense': True}") == 2, (
+        result.stderr
+    )
