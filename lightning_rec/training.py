@@ -1,6 +1,5 @@
 """``lightning-rec fit``, ``validate``, ``test`` and ``predict``: a LightningCLI for the reference ranker."""
 
-import logging
 import math
 import os
 import warnings
@@ -110,7 +109,4 @@ class RankerCLI(LightningCLI):
 
 
 def main() -> None:
-    # Lightning and TorchRec each call something that torch has deprecated, which no user can mend.
-    warnings.filterwarnings("ignore", message=r".*isinstance\(treespec, LeafSpec\)")
-    logging.getLogger("torch.fx._symbolic_trace").setLevel(logging.ERROR)
     RankerCLI()
