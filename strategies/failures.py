@@ -4,7 +4,7 @@ import sys
 from dataclasses import replace
 from datetime import timedelta
 from functools import lru_cache
-from typing import Any
+from typing import Any, cast
 
 import torch.distributed as dist
 from lightning.pytorch import LightningModule
@@ -19,8 +19,7 @@ from lightning_rec.strategies.watch import Watch
 
 @lru_cache(maxsize=1)
 def _side_group(world: object, timeout: timedelta | None) -> dist.ProcessGroup:
-    group: dist.ProcessGroup = dist.new_group(backend="gloo", timeout=timeout)
-    return group
+    return cast(dist.ProcessGroup, dist.new_group(backend="gloo", timeout=timeout))
 
 
 class WatchedStrategy(DDPStrategy):
