@@ -22,11 +22,8 @@ def _children(value: Any) -> Mapping[Any, Any]:
         return {} if len(value) > 64 and isinstance(value[0], str | int | float) else dict(enumerate(value))
     if dataclasses.is_dataclass(value):
         return {field.name: getattr(value, field.name) for field in dataclasses.fields(value)}
-    return (
-        vars(value)
-        if isinstance(value, SimpleNamespace) or (hasattr(value, "to") and hasattr(value, "__dict__"))
-        else {}
-    )
+    is_holder = isinstance(value, SimpleNamespace) or hasattr(value, "to")
+    return getattr(value, "__dict__", {}) if is_holder else {}
 
 
 def leaves(batch: Any, path: Path = ()) -> Iterator[tuple[Path, Leaf]]:

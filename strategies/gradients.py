@@ -37,15 +37,17 @@ class Gradients:
     def record(self, tables: Iterable[ShardedTable], lookup: Lookup | None) -> None:
         """Add a lookup, or nothing where this rank holds none of the rows, to the gradients of these tables."""
         self.version += 1
+        held = set(lookup.layout.tables) if lookup else set()
         for table in tables:
-            if not self.exists(table):
+            if self.exists(table):
+                self._make_additive(table)
+            else:
                 self.zero(table)
                 table.parameter.grad = self._stand_ins[table]
-            self._make_additive(table)
             if self._ranks.size > 1 and table.placement.replicated:
                 assert lookup is not None
                 self._unshared.setdefault(table, []).append(lookup)
-            elif lookup is not None and table.local in lookup.layout.tables:
+            elif lookup is not None and table.local in held:
                 self._gradients[table].lookups.append(lookup)
         self._squares.clear()
 

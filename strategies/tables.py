@@ -174,7 +174,10 @@ class ShardedTable:
                 f"The weight of table '{self.name}' was replaced by another parameter while the table was fused. "
                 "Change its values with load_state_dict() instead."
             )
-        if self.whole and self.parameter.data_ptr() != self.local.weight.data_ptr():
+        if (
+            type(self.parameter) is not ShardParameter
+            and self.parameter.data_ptr() != self.local.weight.data_ptr()
+        ):
             self.parameter.data = self.local.weight.copy_(self.parameter.detach())
 
     def describe(self, local: Tensor) -> Tensor:

@@ -49,10 +49,11 @@ class FusedUpdates:
         gradients: Gradients,
     ) -> None:
         self._optimizers, self._tables = list(parts_of(optimizers)), tables
+        self._table_of = {id(table.parameter): table for table in tables}
         self._kernels, self._gradients = kernels, gradients
         self._hidden: list[tuple[Tensor, Tensor | None]] = []
         self._adopted: dict[tuple[Optimizer, ShardedTable, str], Tensor] = {}
-        self._strays = set(tables) - {table for _, _, table in uses(optimizers, tables)}
+        self._strays = self._unowned()
         self._handles = [
             optimizer.register_step_pre_hook(self._before_step) for optimizer in self._optimizers
         ]
@@ -62,6 +63,9 @@ class FusedUpdates:
         for optimizer, group, table in uses(optimizers, tables):
             if table.parameter.requires_grad:
                 self.state(optimizer, group, table)
+
+    def _unowned(self) -> set[ShardedTable]:
+        return set(self._tables) - {table for _, _, table in uses(self._optimizers, self._tables)}
 
     def serves(self, optimizers: Sequence[Optimizer]) -> bool:
         return list(parts_of(optimizers)) == self._optimizers
@@ -76,10 +80,12 @@ class FusedUpdates:
         """The table's state tensors. Makes those that are missing, and takes in those that someone else put there."""
         rule = fused_step(optimizer, group).rule if rule is None else rule
         state = optimizer.state[table.parameter]
-        taken = state["step"] if "step" in state else steps_taken(state)
-        state["step"] = (
-            taken if isinstance(optimizer, torch.optim.SparseAdam) else torch.as_tensor(taken).float()
-        )
+        if not isinstance(state.get("step"), Tensor):
+            taken = steps_taken(state)
+            state["step"] = (
+                taken if isinstance(optimizer, torch.optim.SparseAdam) else torch.tensor(float(taken))
+            )
+        tensors = []
         for index, name in enumerate(STATE_NAMES[rule]):
             given = state.get(name)
             if given is None or given is not self._adopted.get((optimizer, table, name)):
@@ -88,8 +94,9 @@ class FusedUpdates:
                     tensor.fill_(group.get("initial_accumulator_value", 0.0))
                 elif given is not tensor:
                     tensor.copy_(given if given.shape == tensor.shape else table.local_part(given))
-                state[name] = self._adopted[optimizer, table, name] = tensor
-        return [state[name] for name in STATE_NAMES[rule]]
+                given = state[name] = self._adopted[optimizer, table, name] = tensor
+            tensors.append(given)
+        return tensors
 
     def _storage(self, table: ShardedTable, rule: Rule, index: int, given: Tensor | None) -> Tensor:
         weight, kernel = table.local.weight, self._kernels.owner(table)
@@ -130,55 +137,73 @@ class FusedUpdates:
         self._hidden.clear()
         if self._strays:
             # No `zero_grad()` will ever drop the lookups of a table that no optimizer has.
-            self._strays -= {table for _, _, table in uses(self._optimizers, self._strays)}
+            self._strays = self._unowned()
             for table in self._strays:
                 table.parameter.grad = None
 
     @torch.no_grad()
     def _update(self, optimizer: Optimizer) -> None:
         self._kernels.native.faults.wait()
-        due = [
-            (group, table)
-            for _, group, table in uses([optimizer], self._tables)
-            if self._gradients.exists(table)
+        table_of, exists = self._table_of.get, self._gradients.exists
+        groups = [
+            (group, [table for p in group["params"] if (table := table_of(id(p))) and exists(table)])
+            for group in optimizer.param_groups
         ]
+        due = [table for _, tables in groups for table in tables]
         if not due:
             return
         # The loss scaler leaves unscaling and skipping to optimizers that were built with fused=True.
         grad_scale, found_inf = getattr(optimizer, "grad_scale", None), getattr(optimizer, "found_inf", None)
         if found_inf is None or not found_inf.item():
-            calls: dict[Kernel, list[tuple[Gradient, Step]]] = defaultdict(list)
             if grad_scale is not None:
-                for _, table in due:
+                for table in due:
                     self._gradients.scale(table, grad_scale.reciprocal())
-            for (group, table), gradient in zip(
-                due, self._gradients.final([table for _, table in due]), strict=True
-            ):
-                step = self._next_step(optimizer, group, table)
+            steps = [
+                step
+                for group, tables in groups
+                if tables
+                for step in self._next_steps(optimizer, group, tables)
+            ]
+            calls: dict[Kernel, list[tuple[Gradient, Step]]] = defaultdict(list)
+            for table, gradient, step in zip(due, self._gradients.final(due), steps, strict=True):
                 if gradient.lookups:
                     calls[self._kernels.owner(table)].append((gradient, step))
             for kernel, updates in calls.items():
                 kernel.update(updates)
             self._gradients.version += 1
         # With no gradient, torch's own step passes the tables by.
-        self._hidden = [(table.parameter, table.parameter.grad) for _, table in due]
+        self._hidden = [(table.parameter, table.parameter.grad) for table in due]
         for parameter, _ in self._hidden:
             parameter.grad = None
 
-    def _next_step(self, optimizer: Optimizer, group: Group, table: ShardedTable) -> Step:
-        table.follow_parameter()
-        obstacle = no_fused_form(optimizer, group)
-        if obstacle is None:
-            step = fused_step(optimizer, group, steps_taken(optimizer.state[table.parameter]) + 1)
-            if step.rule is Rule.ROW_WISE_ADAGRAD and table.placement.splits_columns:
-                obstacle = "row-wise Adagrad on a column-wise table"
-        if obstacle:
-            raise ValueError(
-                f"Table '{table.name}' was planned as fused, but is now to be updated by {obstacle}, which has no "
-                "fused form. Give the table its optimizer in configure_optimizers(), so that the plan allows for it."
-            )
-        state = self.state(optimizer, group, table, step.rule)
-        optimizer.state[table.parameter]["step"] += 1
-        return step._replace(
-            state=tuple(t.view(-1) if step.rule is Rule.ROW_WISE_ADAGRAD else t for t in state)
-        )
+    def _next_steps(self, optimizer: Optimizer, group: Group, tables: Sequence[ShardedTable]) -> list[Step]:
+        """Count a step for each table. This runs for every table at every step, so it shares what it can."""
+        if obstacle := no_fused_form(optimizer, group):
+            raise _unplanned(tables[0], obstacle)
+        shared: dict[int, Step] = {}
+        steps, states = [], [optimizer.state[table.parameter] for table in tables]
+        for table, state in zip(tables, states, strict=True):
+            table.follow_parameter()
+            number = steps_taken(state) + 1
+            if number not in shared:
+                shared[number] = fused_step(optimizer, group, number)
+            rule, coefficients, _, _ = shared[number]
+            tensors = self.state(optimizer, group, table, rule)
+            if rule is Rule.ROW_WISE_ADAGRAD:
+                if table.placement.splits_columns:
+                    raise _unplanned(table, "row-wise Adagrad on a column-wise table")
+                tensors = [tensors[0].view(-1)]
+            steps.append(Step(rule, coefficients, tuple(tensors), number))
+        if isinstance(optimizer, torch.optim.SparseAdam):
+            for state in states:
+                state["step"] += 1
+        else:
+            torch._foreach_add_([state["step"] for state in states], 1)
+        return steps
+
+
+def _unplanned(table: ShardedTable, obstacle: str) -> ValueError:
+    return ValueError(
+        f"Table '{table.name}' was planned as fused, but is now to be updated by {obstacle}, which has no fused "
+        "form. Give the table its optimizer in configure_optimizers(), so that the plan allows for it."
+    )
