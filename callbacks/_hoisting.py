@@ -93,7 +93,7 @@ class Hoisting:
             yield
             for module, wanted in expected.items():
                 for used, args in zip(wanted, self._passed[module], strict=False):
-                    if not all(_same(*known, arg) for known, arg in zip(used, args, strict=True)):
+                    if not all(_same(known, arg) for known, arg in zip(used, args, strict=True)):
                         raise RuntimeError(
                             f"The compiled step looked up other ids in table '{self._names[module]}' than "
                             "the eager steps did, but CompileModel had made that lookup in advance. Nothing "
@@ -105,7 +105,8 @@ class Hoisting:
                 self._passed[module].clear()
 
 
-def _same(used: Tensor | None, mark: Hashable, passed: Tensor | None) -> bool:
+def _same(known: tuple[Tensor | None, Hashable], passed: Tensor | None) -> bool:
+    used, mark = known
     if fingerprint(passed) == mark:
         return True
     # A compiler may hand back a copy, or other strides. Only then is it worth waiting for the values.

@@ -99,7 +99,8 @@ def check_update(
     yield Check(name, _number(excess.norm() / size) if excess.any() else 0.0, tolerance)
     # Rounding errors point every way, and a wrong rate points along the update, so that direction is held
     # tighter.
-    if change.count_nonzero() >= _ENOUGH_FOR_A_MEAN:
+    mostly_rounding = (expected.high - expected.low).double().norm() > change.norm() / 2
+    if change.count_nonzero() >= _ENOUGH_FOR_A_MEAN and not mostly_rounding:
         yield Check(
             f"step size of {name}",
             _number((excess * change).sum().abs() / change.square().sum()),
