@@ -165,12 +165,12 @@ def whole(tensor):
     """A state dict's tensor with all of its shards. Collective."""
     if not isinstance(tensor, ShardedTensor):
         return tensor.detach().cpu().clone()
-    result = torch.zeros(tensor.shape)
+    result = torch.zeros(tensor.shape, device="cuda" if dist.get_backend() == "nccl" else "cpu")
     for shard in tensor.local_shards():
         (row, column), (rows, width) = shard.metadata.shard_offsets, shard.metadata.shard_sizes
         result[row : row + rows, column : column + width] = shard.tensor
     dist.all_reduce(result)
-    return result.to(tensor.dtype)
+    return result.to("cpu", tensor.dtype)
 
 
 def weights(model):
