@@ -17,22 +17,12 @@ if platform.machine() == "x86_64":
     ]
 
 # The two math flags let sqrt and floor vectorise. Unlike -ffast-math, they change no result.
-FLAGS = [
-    "-std=c++17",
-    "-O3",
-    "-g0",
-    "-fopenmp",
-    "-fvisibility=hidden",
-    "-fno-math-errno",
-    "-fno-trapping-math",
-]
+FLAGS = ["-std=c++17", "-O3", "-g0", "-fopenmp", "-fvisibility=hidden", "-fno-math-errno", "-fno-trapping-math"]
 
 setup(
     ext_modules=[
         Extension(
-            "lightning_rec._nvml_stub",
-            ["lightning_rec/nvml_stub.c"],
-            extra_link_args=["-Wl,-soname,libnvidia-ml.so.1"],
+            "lightning_rec._nvml_stub", ["lightning_rec/nvml_stub.c"], extra_link_args=["-Wl,-soname,libnvidia-ml.so.1"]
         ),
         *(
             Extension(

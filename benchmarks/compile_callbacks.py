@@ -74,9 +74,7 @@ def measure(workload: str, variant: str, steps: int, accelerator: str) -> tuple[
     """The median step in milliseconds, and the seconds that the warm-up took."""
     batch, hidden, crosses = WORKLOADS[workload].values()
     model, clock = Model(hidden, crosses), Clock()
-    batches = [
-        (torch.randint(ROWS, (batch, TABLES)), torch.rand(batch).round()) for _ in range(WARM_UP + steps)
-    ]
+    batches = [(torch.randint(ROWS, (batch, TABLES)), torch.rand(batch).round()) for _ in range(WARM_UP + steps)]
     trainer = L.Trainer(
         strategy="rec_sharded",
         accelerator=accelerator,
@@ -112,9 +110,7 @@ def main() -> None:
         ]
         medians = {variant: statistics.median(r[variant][0] for r in rounds) for variant in VARIANTS}
         for variant, milliseconds in medians.items():
-            rows.append(
-                [workload, variant, milliseconds, medians["eager"] / milliseconds, rounds[0][variant][1]]
-            )
+            rows.append([workload, variant, milliseconds, medians["eager"] / milliseconds, rounds[0][variant][1]])
     print(f"torch {torch.__version__}, {args.accelerator}, {torch.get_num_threads()} threads")
     print(tabulate(rows, ["workload", "callbacks", "step ms", "speed-up", "first warm-up s"], floatfmt=".2f"))
 

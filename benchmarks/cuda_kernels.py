@@ -79,9 +79,7 @@ def make_lookups(layout: Layout, batch: int, bag: int, zipf: bool, count: int = 
     for _ in range(count):
         draws = torch.rand(features * batch * bag, device=DEVICE, dtype=torch.float64)
         ids = row_of_rank[torch.searchsorted(cumulative[:-1], draws)]
-        lookups.append(
-            Lookup(layout, ids, offsets, grad=torch.randn(batch, sum(layout.widths), device=DEVICE))
-        )
+        lookups.append(Lookup(layout, ids, offsets, grad=torch.randn(batch, sum(layout.widths), device=DEVICE)))
     return lookups
 
 
@@ -148,9 +146,7 @@ def fbgemm_step(layout: Layout, experimental: bool) -> Work:
 
     place = fbgemm.EmbeddingLocation.DEVICE, fbgemm.ComputeDevice.CUDA
     module = fbgemm.SplitTableBatchedEmbeddingBagsCodegen(
-        [(*table.weight.shape, *place) for table in layout.tables],
-        learning_rate=LR,
-        use_experimental_tbe=experimental,
+        [(*table.weight.shape, *place) for table in layout.tables], learning_rate=LR, use_experimental_tbe=experimental
     )
     return lambda lookup: module(lookup.ids, lookup.offsets).backward(lookup.grad)
 
@@ -158,12 +154,7 @@ def fbgemm_step(layout: Layout, experimental: bool) -> Work:
 def compare(layout: Layout, lookups: list[Lookup], bag: int) -> dict[str, str]:
     ours = wall_ms(our_step(NativeKernel(DEVICE), layout), lookups)
     theirs, name = min((wall_ms(build(), lookups), name) for name, build in peers(layout, bag))
-    return {
-        "step ms": f"{ours:.2f}",
-        "peer": name,
-        "peer ms": f"{theirs:.2f}",
-        "speed-up": f"{theirs / ours:.1f}x",
-    }
+    return {"step ms": f"{ours:.2f}", "peer": name, "peer ms": f"{theirs:.2f}", "speed-up": f"{theirs / ours:.1f}x"}
 
 
 def kernel_rows(widths: list[int], bandwidth: float) -> Iterator[dict[str, object]]:
@@ -193,9 +184,7 @@ def optimizer_rows(bandwidth: float) -> Iterator[dict[str, object]]:
         for rule in Rule:
             shape = (ROWS,) if rule == Rule.ROW_WISE_ADAGRAD else (ROWS, width)
             states: list[tuple[Tensor, ...]] = [
-                tuple(
-                    torch.rand(shape, device=DEVICE) for _ in range({Rule.SGD: 0, Rule.ADAM: 2}.get(rule, 1))
-                )
+                tuple(torch.rand(shape, device=DEVICE) for _ in range({Rule.SGD: 0, Rule.ADAM: 2}.get(rule, 1)))
                 for _ in layout.tables
             ]
             size = least_bytes(lookups[0], sum(tensor.nbytes // ROWS for tensor in states[0]))[1]
@@ -211,9 +200,7 @@ def small_step_rows() -> Iterator[dict[str, str]]:
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(
-        description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
-    )
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--widths", type=int, nargs="+", default=[16, 32, 64, 128, 256])
     widths = parser.parse_args().widths
     if not torch.cuda.is_available():

@@ -40,9 +40,7 @@ def write_criteo(path, rows):
             size = min(50_000, rows - start)
             columns = [random.binomial(1, 0.25, size)]
             for _ in range(DENSE):
-                columns.append(
-                    pa.array(random.lognormal(2, 2, size).astype(int), mask=random.random(size) < 0.2)
-                )
+                columns.append(pa.array(random.lognormal(2, 2, size).astype(int), mask=random.random(size) < 0.2))
             for _ in range(TABLES):
                 columns.append(spellings.take(np.searchsorted(shares, random.random(size) * shares[-1])))
             pyarrow.csv.write_csv(pa.table(columns, [str(n) for n in range(len(columns))]), file, options)
@@ -70,9 +68,7 @@ class Model(L.LightningModule):
     def __init__(self, keys):
         super().__init__()
         tables = [EmbeddingBagConfig(TABLE_ROWS, WIDTH, name=key, feature_names=[key]) for key in keys]
-        self.dlrm = DLRM(
-            EmbeddingBagCollection(tables, device=torch.device("meta")), DENSE, [64, WIDTH], [256, 64, 1]
-        )
+        self.dlrm = DLRM(EmbeddingBagCollection(tables, device=torch.device("meta")), DENSE, [64, WIDTH], [256, 64, 1])
         self.seconds = []
 
     def training_step(self, batch, batch_idx):
@@ -123,19 +119,13 @@ def main():
         loader = data.train_dataloader()
         encoding_seconds = time.perf_counter() - started
         peak_growth = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss - peak_before
-        print(
-            f"{args.rows:,} rows, ready in {encoding_seconds:.1f} s, with {peak_growth / 1024:.0f} MiB more"
-        )
+        print(f"{args.rows:,} rows, ready in {encoding_seconds:.1f} s, with {peak_growth / 1024:.0f} MiB more")
         loader.pin_memory = args.device == "cuda"
 
         steps = min(args.steps, len(loader))
         model = Model(data.encoding.sparse_keys)
         L.Trainer(
-            strategy="rec_sharded",
-            accelerator=args.device,
-            devices=1,
-            max_epochs=2 * (args.rounds + 1),
-            barebones=True,
+            strategy="rec_sharded", accelerator=args.device, devices=1, max_epochs=2 * (args.rounds + 1), barebones=True
         ).fit(model, Turns(loader, steps))
 
     # The first round warms up.

@@ -23,9 +23,7 @@ from lightning_rec.strategies.discovery import Selection, find_tables
 
 def train(workload: Workload, device: str, built_on: str = "meta", steps: int = 20) -> list[float]:
     batches = Repeated(workload.batches(pinned=device == "cuda"), WARM_UP + steps)
-    return fit(
-        Trained(workload.model(built_on)), batches, RecShardedStrategy(use_experimental_tbe=True), device
-    )
+    return fit(Trained(workload.model(built_on)), batches, RecShardedStrategy(use_experimental_tbe=True), device)
 
 
 def check_milliseconds(workload: Workload) -> float:
@@ -72,27 +70,14 @@ def main() -> None:
             "fewer rows": replace(workload, rows=workload.rows // 10),
             "more ids": replace(workload, bag=workload.bag * 10),
         }
-        times = in_turn(
-            {key: partial(train, v, options.device) for key, v in variants.items()}, options.rounds
-        )
+        times = in_turn({key: partial(train, v, options.device) for key, v in variants.items()}, options.rounds)
         with multiprocessing.get_context("spawn").Pool(1, maxtasksperchild=1) as pool:
             peaks = [pool.apply(peak_over_tables, (workload, options.device, on)) for on in ("meta", "cpu")]
         ratios = times["base"] / times["fewer rows"], times["more ids"] / times["base"], *peaks
         rows.append(
-            [
-                name,
-                *(f"{ratio:.2f}x" for ratio in ratios),
-                f"{check_milliseconds(workload) / times['base']:.1%}",
-            ]
+            [name, *(f"{ratio:.2f}x" for ratio in ratios), f"{check_milliseconds(workload) / times['base']:.1%}"]
         )
-    headers = [
-        "Workload",
-        "10x the rows",
-        "10x the ids",
-        "Peak memory, meta tables",
-        "CPU tables",
-        "Host check",
-    ]
+    headers = ["Workload", "10x the rows", "10x the ids", "Peak memory, meta tables", "CPU tables", "Host check"]
     print(tabulate(rows, headers, "github"))
 
 

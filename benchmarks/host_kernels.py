@@ -79,17 +79,11 @@ class Stock:
 class Ours:
     def __init__(self, start: Tensor, rule: Rule) -> None:
         self.weights = [host.empty(start.shape, start.dtype).copy_(start) for _ in range(TABLES)]
-        self.layout = Layout(
-            [Feature(str(i), Table(str(i), weight)) for i, weight in enumerate(self.weights)]
-        )
+        self.layout = Layout([Feature(str(i), Table(str(i), weight)) for i, weight in enumerate(self.weights)])
         self.kernel = NativeKernel(torch.device("cpu"))
         shapes = {Rule.SGD: [], Rule.ADAGRAD: [start.shape], Rule.ROW_WISE_ADAGRAD: [start.shape[:1]]}[rule]
         self.steps = [
-            Step(
-                rule,
-                Coefficients(LR, EPS),
-                tuple(host.empty(s, start.dtype).fill_(FIRST_SUM) for s in shapes),
-            )
+            Step(rule, Coefficients(LR, EPS), tuple(host.empty(s, start.dtype).fill_(FIRST_SUM) for s in shapes))
             for _ in range(TABLES)
         ]
 
@@ -112,9 +106,7 @@ def seconds(run: Callable[[], object]) -> float:
 def copy_speed(megabytes: int) -> float:
     """GB/s, counting the bytes read and the bytes written."""
     source, target = (host.empty([megabytes << 18], torch.float32).fill_(1) for _ in range(2))
-    return (
-        2 * source.nbytes / statistics.median(seconds(lambda: target.copy_(source)) for _ in range(7)) / 1e9
-    )
+    return 2 * source.nbytes / statistics.median(seconds(lambda: target.copy_(source)) for _ in range(7)) / 1e9
 
 
 def check_equal(stock: Stock, ours: Ours, steps: Sequence[tuple[Batch, Tensor]]) -> None:
@@ -132,9 +124,7 @@ def check_equal(stock: Stock, ours: Ours, steps: Sequence[tuple[Batch, Tensor]])
 Times = dict[tuple[int, Shape, str, type], list[float]]
 
 
-def measure(
-    times: Times, start: Tensor, inputs: dict[tuple[int, str], list[Batch]], threads: Sequence[int]
-) -> None:
+def measure(times: Times, start: Tensor, inputs: dict[tuple[int, str], list[Batch]], threads: Sequence[int]) -> None:
     width = start.shape[1]
     grads = {bag: torch.randn(batch, TABLES * width) / 100 for bag, batch in BATCH_FOR_BAG.items()}
     contenders: list[tuple[Rule, Stock | Ours]] = []
@@ -170,13 +160,7 @@ def report(times: Times, threads: int, copy: float) -> None:
     for name, summary in (("geometric mean", statistics.geometric_mean), ("lowest", min)):
         forward, *steps = (summary(ratios[column]) for column in COLUMNS)
         table.append([None, None, name, None, forward, None, *(x for ratio in steps for x in (None, ratio))])
-    headers = [
-        *Shape._fields,
-        "forward ms",
-        "x",
-        "GB/s",
-        *(h for name in COLUMNS[1:] for h in (f"{name} ms", "x")),
-    ]
+    headers = [*Shape._fields, "forward ms", "x", "GB/s", *(h for name in COLUMNS[1:] for h in (f"{name} ms", "x"))]
     print(f"\nThreads: {threads}. A memory copy moves {copy:.1f} GB/s, read plus written.")
     print(tabulate(table, headers, tablefmt="github", floatfmt=".2f"))
 

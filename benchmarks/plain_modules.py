@@ -42,9 +42,7 @@ class Model(nn.Module):
             embeddings = torch.cat([table(ids[:, index]) for index, table in enumerate(self.tables)], dim=1)
         else:
             embeddings, labels = self.tables(batch.sparse_features).values(), batch.labels
-        return (
-            nn.functional.binary_cross_entropy_with_logits(self.top(embeddings).squeeze(1), labels.float()),
-        )
+        return (nn.functional.binary_cross_entropy_with_logits(self.top(embeddings).squeeze(1), labels.float()),)
 
 
 def main() -> None:
@@ -64,10 +62,7 @@ def main() -> None:
         model = Model(collection)
         strategy = RecShardedStrategy(use_experimental_tbe=True) if sharded else "auto"
         times = fit(
-            Trained(model, optimizer),
-            Repeated(jagged if collection else plain, steps),
-            strategy,
-            options.device,
+            Trained(model, optimizer), Repeated(jagged if collection else plain, steps), strategy, options.device
         )
         return times, next(model.tables.parameters()).detach()
 

@@ -50,11 +50,7 @@ def torchrec_loop(workload: Workload, batches: Repeated, device: str) -> Result:
     model = workload.model()
     start = model.state_dict()
     apply_optimizer_in_backward(torch.optim.Adagrad, model.model.sparse_arch.parameters(), dict(ADAGRAD))
-    place = (
-        torch.device("cuda", int(os.environ.get("LOCAL_RANK", 0)))
-        if device == "cuda"
-        else torch.device("cpu")
-    )
+    place = torch.device("cuda", int(os.environ.get("LOCAL_RANK", 0))) if device == "cuda" else torch.device("cpu")
     sharded = DistributedModelParallel(model, device=place)
     for name, tensor in sharded.state_dict().items():  # Sharding has discarded the tables' weights.
         for part, (row, column) in blocks(tensor) if tensor.ndim == 2 else ():
@@ -63,11 +59,7 @@ def torchrec_loop(workload: Workload, batches: Repeated, device: str) -> Result:
     optimizer = CombinedOptimizer(
         [sharded.fused_optimizer, KeyedOptimizerWrapper(dense, partial(torch.optim.Adagrad, **ADAGRAD))]
     )
-    pipeline, clock, iterator = (
-        TrainPipelineSparseDist(sharded, optimizer, place),
-        Clock(device),
-        iter(batches),
-    )
+    pipeline, clock, iterator = (TrainPipelineSparseDist(sharded, optimizer, place), Clock(device), iter(batches))
     for _ in range(len(batches)):
         pipeline.progress(iterator)
         clock.tick()
@@ -77,9 +69,7 @@ def torchrec_loop(workload: Workload, batches: Repeated, device: str) -> Result:
 def floor(workload: Workload, batches: Repeated, device: str) -> Result:
     """The dense layers alone, in a bare loop."""
     model, clock = workload.model("meta"), Clock(device)
-    embeddings = torch.randn(
-        workload.batch, workload.tables, workload.width, device=device, requires_grad=True
-    )
+    embeddings = torch.randn(workload.batch, workload.tables, workload.width, device=device, requires_grad=True)
     model.model.sparse_arch = Constant(embeddings)
     optimizer = torch.optim.Adagrad(model.to(device).parameters(), **ADAGRAD)
     for batch in batches:
@@ -127,9 +117,7 @@ def require_equal(
     for name, change in changes.items():
         error = float((change - changes[OURS]).norm() / changes[OURS].norm())
         if not error < 1e-3:
-            raise SystemExit(
-                f"After three steps, the update of {name} differs from ours by {error:.1e} of its size."
-            )
+            raise SystemExit(f"After three steps, the update of {name} differs from ours by {error:.1e} of its size.")
 
 
 def delay_exchanges(seconds: float) -> None:
@@ -199,9 +187,7 @@ def main() -> None:
         results[name] = times = in_turn({c: partial(timed, c) for c in contenders}, options.rounds)
         gains[name] = min(ms for c, ms in times.items() if c not in (OURS, UNPIPELINED, FLOOR)) / times[OURS]
     if dist.get_rank() == 0:
-        hardware = (
-            torch.cuda.get_device_name() if device == "cuda" else f"{torch.get_num_threads()} thread(s) each"
-        )
+        hardware = torch.cuda.get_device_name() if device == "cuda" else f"{torch.get_num_threads()} thread(s) each"
         print(f"ms a step, median; {world_size()} rank(s), {hardware}; link delay {options.delay} ms")
         rows = [[name, *times.values(), f"{gains[name]:.2f}x"] for name, times in results.items()]
         print(tabulate(rows, ["Workload", *contenders, "Over the best peer"], "github", floatfmt=".1f"))

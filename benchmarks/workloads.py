@@ -122,9 +122,7 @@ class Repeated:
 
 
 class Trained(L.LightningModule):
-    def __init__(
-        self, model: nn.Module, optimizer: Callable[..., torch.optim.Optimizer] | None = None
-    ) -> None:
+    def __init__(self, model: nn.Module, optimizer: Callable[..., torch.optim.Optimizer] | None = None) -> None:
         super().__init__()
         self.model, self._optimizer = model, optimizer
 
@@ -134,18 +132,12 @@ class Trained(L.LightningModule):
 
     def configure_optimizers(self) -> torch.optim.Optimizer:
         return (
-            self._optimizer(self.parameters())
-            if self._optimizer
-            else torch.optim.Adagrad(self.parameters(), **ADAGRAD)
+            self._optimizer(self.parameters()) if self._optimizer else torch.optim.Adagrad(self.parameters(), **ADAGRAD)
         )
 
 
 def fit(
-    module: L.LightningModule,
-    batches: Repeated,
-    strategy: str | RecShardedStrategy,
-    device: str,
-    ranks: int = 1,
+    module: L.LightningModule, batches: Repeated, strategy: str | RecShardedStrategy, device: str, ranks: int = 1
 ) -> list[float]:
     """Train under Lightning, and return the steps' times."""
     clock = Clock(device)

@@ -26,11 +26,7 @@ def check_backend(backend: Callable[..., Any] | str, mode: str | None) -> None:
             f"`backend` got {backend!r}, which torch.compile does not know. Use one of "
             f"{', '.join(torch.compiler.list_backends())}, aot_eager, or a function."
         )
-    if (
-        backend == "inductor"
-        and mode is not None
-        and mode not in (modes := torch._inductor.list_mode_options())
-    ):
+    if backend == "inductor" and mode is not None and mode not in (modes := torch._inductor.list_mode_options()):
         raise ValueError(f"`mode` got {mode!r}. Use one of {', '.join(modes)}.")
 
 
@@ -77,14 +73,11 @@ class Compilation:
                 self.breaks.setdefault(place, f"{found.reason.strip().splitlines()[0]}{place}")
         for message in counters["unimplemented"] - failures:
             if skipped := _SKIPPED_FOR_A_LOOP.search(message):
-                cause = (
-                    f"{skipped[1]} runs eagerly, because it has a graph break, such as a lookup, in a loop"
-                )
+                cause = f"{skipped[1]} runs eagerly, because it has a graph break, such as a lookup, in a loop"
                 self.breaks[skipped[1]] = cause
                 if strict:
                     raise RuntimeError(
-                        f"{self.name} has fullgraph=True, but {cause}. Unroll the loop, or set "
-                        "fullgraph=False."
+                        f"{self.name} has fullgraph=True, but {cause}. Unroll the loop, or set fullgraph=False."
                     )
 
     def end_step(self) -> None:
@@ -96,7 +89,5 @@ class Compilation:
         if self._logged or not self._steps:
             return
         self._logged = True
-        summary = (
-            f"{self.name}: graphs {self.graphs}, breaks {len(self.breaks)}, compile time {self.seconds:.1f} s"
-        )
+        summary = f"{self.name}: graphs {self.graphs}, breaks {len(self.breaks)}, compile time {self.seconds:.1f} s"
         rank_zero_info("\n  ".join([summary, *self.breaks.values(), *self.remarks]))

@@ -96,9 +96,7 @@ def update(buckets: list[Bucket]) -> None:
             direction = _over_root(direction, sums, c.eps)
         elif rule == "ADAM":
             means = _store(state[0], _mix(state[0], c.beta1, direction, c.gain1))
-            squares = _store(
-                state[1], _mix(state[1], c.beta2, torch._foreach_mul(direction, direction), c.gain2)
-            )
+            squares = _store(state[1], _mix(state[1], c.beta2, torch._foreach_mul(direction, direction), c.gain2))
             if len(state) > 2:
                 squares = _store(state[2], torch._foreach_maximum(state[2], squares))
             direction = _over_root(means, squares, c.eps)
@@ -106,9 +104,7 @@ def update(buckets: list[Bucket]) -> None:
 
 
 def _mix(first: Any, first_factor: Tensor, second: Any, second_factor: Tensor) -> Any:
-    return torch._foreach_add(
-        torch._foreach_mul(first, first_factor), torch._foreach_mul(second, second_factor)
-    )
+    return torch._foreach_add(torch._foreach_mul(first, first_factor), torch._foreach_mul(second, second_factor))
 
 
 def _over_root(values: Any, squares: Any, eps: Tensor) -> Any:

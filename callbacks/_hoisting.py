@@ -31,9 +31,7 @@ class _Call(NamedTuple):
 
 class Hoisting:
     def __init__(self, model: nn.Module) -> None:
-        modules = (
-            (m, path) for path, m in model.named_modules() if isinstance(m, TableModule) and attachment_of(m)
-        )
+        modules = ((m, path) for path, m in model.named_modules() if isinstance(m, TableModule) and attachment_of(m))
         self._names: dict[nn.Module, str] = dict(modules)
         self._calls: list[_Call | None] | None = None
         """A step's lookups in order, with None for those that cannot be made ahead."""
@@ -54,10 +52,7 @@ class Hoisting:
         with replaced((module, "forward", partial(watch, module, module.forward)) for module in self._names):
             yield
         unchanged = {path: leaf for path, leaf in batch.items() if fingerprint(leaf) == before[path]}
-        calls, order = (
-            [_describe(module, args, unchanged) for module, args in seen],
-            [module for module, _ in seen],
-        )
+        calls, order = ([_describe(module, args, unchanged) for module, args in seen], [module for module, _ in seen])
         if self._calls is None:
             self._calls, self._order = calls, order
         elif order != self._order:

@@ -70,10 +70,7 @@ class BaselineComparison(Callback):
             raise ValueError(f"`on_mismatch` got {on_mismatch!r}. Use 'raise' or 'warn'.")
         if steps < 1:
             raise ValueError(f"`steps` got {steps}. Give 1 or more, or remove the callback.")
-        for name, value in {
-            "steps_after_compile": steps_after_compile,
-            "max_table_copy_mb": max_table_copy_mb,
-        }.items():
+        for name, value in {"steps_after_compile": steps_after_compile, "max_table_copy_mb": max_table_copy_mb}.items():
             if not value >= 0:
                 raise ValueError(f"`{name}` got {value}. Give 0 or more.")
         self._overrides = {
@@ -83,12 +80,8 @@ class BaselineComparison(Callback):
         }
         for name, value in self._overrides.items():
             if not value > 0:
-                raise ValueError(
-                    f"`{name}_tolerance` got {value}. Give a positive number, or None for the default."
-                )
-        paths = [
-            None if path is None else os.fspath(path) for path in (report_path, save_record, compare_with)
-        ]
+                raise ValueError(f"`{name}_tolerance` got {value}. Give a positive number, or None for the default.")
+        paths = [None if path is None else os.fspath(path) for path in (report_path, save_record, compare_with)]
         given = [os.path.realpath(path) for path in paths if path is not None]
         if len(set(given)) < len(given):
             raise ValueError(
@@ -97,10 +90,7 @@ class BaselineComparison(Callback):
             )
         self._report_path, self._save_record, self._compare_with = paths
         self._steps, self._on_mismatch, self._steps_after_compile = steps, on_mismatch, steps_after_compile
-        self._copy_bytes, self._share = (
-            max_table_copy_mb * 2**20,
-            [share] if isinstance(share, str) else share or [],
-        )
+        self._copy_bytes, self._share = (max_table_copy_mb * 2**20, [share] if isinstance(share, str) else share or [])
         self._installed = ExitStack()
         self._active = False
         self._step: ComparedStep | None = None
@@ -119,12 +109,8 @@ class BaselineComparison(Callback):
         self._world = World(trainer.world_size, strategy.root_device)
         self._tables = row_tables(pl_module, strategy, trainer.optimizers, self._world, self._copy_bytes)
         self._tolerances: Tolerances = tolerances_of(pl_module, self._tables)._replace(**self._overrides)
-        self._report_file = self._report_path or os.path.join(
-            trainer.log_dir or "", "baseline_comparison.json"
-        )
-        self._compiler = next(
-            (c for c in getattr(trainer, "callbacks", ()) if isinstance(c, CompileModel)), None
-        )
+        self._report_file = self._report_path or os.path.join(trainer.log_dir or "", "baseline_comparison.json")
+        self._compiler = next((c for c in getattr(trainer, "callbacks", ()) if isinstance(c, CompileModel)), None)
         self._results: list[StepResult] = []
         self._entries: dict[int, record.Entry] = {}
         self._loaded: deque[Any] = deque()
@@ -151,9 +137,7 @@ class BaselineComparison(Callback):
             self._loaded.clear()
 
     @override
-    def on_train_batch_start(
-        self, trainer: Trainer, pl_module: LightningModule, batch: Any, batch_idx: int
-    ) -> None:
+    def on_train_batch_start(self, trainer: Trainer, pl_module: LightningModule, batch: Any, batch_idx: int) -> None:
         if not self._active:
             return
         self._passed_over = []
@@ -170,16 +154,12 @@ class BaselineComparison(Callback):
             self._step.stopwatch.switch(True)
 
     @override
-    def on_before_optimizer_step(
-        self, trainer: Trainer, pl_module: LightningModule, optimizer: Optimizer
-    ) -> None:
+    def on_before_optimizer_step(self, trainer: Trainer, pl_module: LightningModule, optimizer: Optimizer) -> None:
         if self._step is not None:
             self._step.predict(trainer.optimizers[0])
 
     @override
-    def on_train_batch_end(
-        self, trainer: Trainer, pl_module: LightningModule, *args: Any, **kwargs: Any
-    ) -> None:
+    def on_train_batch_end(self, trainer: Trainer, pl_module: LightningModule, *args: Any, **kwargs: Any) -> None:
         step = self._step
         if step is None:
             return

@@ -68,18 +68,11 @@ class CompileModel(Callback):
             raise ValueError(f"`compile_on_step` got {compile_on_step}. Give 0 or more.")
         for name in dynamo_config or ():
             if not hasattr(torch._dynamo.config, name):
-                raise ValueError(
-                    f"`dynamo_config` names '{name}', but torch._dynamo.config has no such setting."
-                )
+                raise ValueError(f"`dynamo_config` names '{name}', but torch._dynamo.config has no such setting.")
         if backend == "inductor":
             of_mode = torch._inductor.list_mode_options(mode, dynamic) if mode else {}
             mode, options = None, {**of_mode, "fallback_random": True, **(options or {})}
-        self._arguments: dict[str, Any] = {
-            "backend": backend,
-            "dynamic": dynamic,
-            "mode": mode,
-            "options": options,
-        }
+        self._arguments: dict[str, Any] = {"backend": backend, "dynamic": dynamic, "mode": mode, "options": options}
         # Or the fits of a sweep would use up one limit on recompiles between them. Older torch lacks it.
         if "isolate_recompiles" in signature(torch.compile).parameters:
             self._arguments["isolate_recompiles"] = True
@@ -129,9 +122,7 @@ class CompileModel(Callback):
         self._installed.callback(Around(trainer.strategy, "batch_to_device", transfer).remove)
 
     @override
-    def on_train_batch_end(
-        self, trainer: Trainer, pl_module: LightningModule, *args: Any, **kwargs: Any
-    ) -> None:
+    def on_train_batch_end(self, trainer: Trainer, pl_module: LightningModule, *args: Any, **kwargs: Any) -> None:
         if self._batches == self._compile_on_step and self._post_compile_fn is not None:
             self._post_compile_fn(pl_module)
         if self._due:
@@ -156,10 +147,7 @@ class CompileModel(Callback):
         def postponed(method: str) -> Callable[..., None]:
             return lambda *args, **kwargs: logged.append((method, args, kwargs))
 
-        swaps = [
-            *replacements(model, hoisting),
-            *((model, name, postponed(name)) for name in ("log", "log_dict")),
-        ]
+        swaps = [*replacements(model, hoisting), *((model, name, postponed(name)) for name in ("log", "log_dict"))]
 
         def training_step(*args: Any, **kwargs: Any) -> Any:
             batch = dict(leaves(args[0]))

@@ -67,9 +67,7 @@ class CompileOptimizerStep(Callback):
             self._installed.callback(part.register_step_post_hook(step.after).remove)
 
     @override
-    def on_train_batch_end(
-        self, trainer: Trainer, pl_module: LightningModule, *args: Any, **kwargs: Any
-    ) -> None:
+    def on_train_batch_end(self, trainer: Trainer, pl_module: LightningModule, *args: Any, **kwargs: Any) -> None:
         if self._compilation.graphs:
             self._compilation.end_step()
 

@@ -14,9 +14,7 @@ from lightning_rec.cuda_ext.compiler import Program, cached_cubin, checked
 from lightning_rec.cuda_ext.geometry import THREADS
 
 
-def launch(
-    device: torch.device, program: Program, grids: Mapping[str, tuple[int, int]], *fields: int
-) -> None:
+def launch(device: torch.device, program: Program, grids: Mapping[str, tuple[int, int]], *fields: int) -> None:
     """Queue kernels in turn on torch's current stream. Each takes a struct of the 8-byte ``fields``."""
     argument = ctypes.c_char_p(struct.pack(f"{len(fields)}q", *fields))
     arguments, stream = ctypes.addressof(argument), cuda.CUstream(_stream(device))

@@ -84,9 +84,7 @@ def row_shape(dtype: torch.dtype, width: int, alignment: int, activation_alignme
     lanes = min(_WARP, 1 << (vectors - 1).bit_length())
     slices = ceil_div(width, lanes * _MAX_ELEMENTS_PER_LANE)
     activation_vector = gcd(vector, gcd(activation_alignment, 16) // 4)
-    return RowShape(
-        _STORED[dtype], width, vector, activation_vector, lanes, ceil_div(vectors, lanes * slices)
-    )
+    return RowShape(_STORED[dtype], width, vector, activation_vector, lanes, ceil_div(vectors, lanes * slices))
 
 
 @cache
@@ -103,13 +101,7 @@ def update_program(shape: RowShape, key: torch.dtype, rule: int, task: Task) -> 
     """The program, and how many sorted ids one group takes."""
     chunk = max(4, min(32, 2 * shape.lanes))
     rows = 1 if shape.heavy and STATES[rule] and rule != ROW_WISE_ADAGRAD else 2
-    macros = {
-        "rule": rule,
-        "task": int(task),
-        "chunk": chunk,
-        "rows": rows,
-        "blocks": 3 if shape.heavy else 4,
-    }
+    macros = {"rule": rule, "task": int(task), "chunk": chunk, "rows": rows, "blocks": 3 if shape.heavy else 4}
     return Program.of("update.cu", threads=THREADS, key=_KEYS[key], **shape._asdict(), **macros), chunk
 
 
@@ -125,8 +117,6 @@ def sort_passes(key: torch.dtype, bits: int) -> tuple[int, list[SortPass]]:
     passes, items = ceil_div(bits, 9), 64 // key.itemsize
     widths = [8 + (index < bits - 8 * passes) for index in range(passes)]
     return THREADS * items, [
-        SortPass(
-            Program.of("sort.cu", threads=THREADS, key=_KEYS[key], items=items, bits=width), shift, 2**width
-        )
+        SortPass(Program.of("sort.cu", threads=THREADS, key=_KEYS[key], items=items, bits=width), shift, 2**width)
         for width, shift in zip(widths, accumulate(widths, initial=0), strict=False)
     ]

@@ -149,9 +149,7 @@ class _RowSums:
         for span in spans(sources, ids, offsets):
             grad = grads[span.lookup]
             height, stride = span.batch if span.pooled else ids[span.lookup].numel(), grad.shape[1]
-            gradients.append(
-                (span, address(grad, "gradient", torch.float32, self.device, height * stride), stride)
-            )
+            gradients.append((span, address(grad, "gradient", torch.float32, self.device, height * stride), stride))
         self.sources, self.alignment = _describe(widths, tuple(gradients))
 
         self.by_width: dict[int, list[int]] = defaultdict(list)
@@ -193,9 +191,7 @@ class _RowSums:
 
 
 @lru_cache(maxsize=256)
-def _describe(
-    widths: tuple[int, ...], gradients: tuple[tuple[Span, int, int], ...]
-) -> tuple[bytes, dict[int, int]]:
+def _describe(widths: tuple[int, ...], gradients: tuple[tuple[Span, int, int], ...]) -> tuple[bytes, dict[int, int]]:
     """The Sources of update.cu, and the alignment of each width's gradients."""
     sources, alignment = [], dict[int, int]()
     for span, start, stride in gradients:

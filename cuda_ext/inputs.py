@@ -6,9 +6,7 @@ from torch import Tensor
 from lightning_rec.cuda_ext.geometry import MAX_IDS
 
 
-def address(
-    tensor: Tensor | None, role: str, dtype: torch.dtype, device: torch.device, size: int = -1
-) -> int:
+def address(tensor: Tensor | None, role: str, dtype: torch.dtype, device: torch.device, size: int = -1) -> int:
     """Where a contiguous tensor starts, or 0 for none. It must have ``size`` elements, if given."""
     if tensor is None:
         return 0

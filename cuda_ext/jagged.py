@@ -67,9 +67,7 @@ def permute_2D_sparse_data_input1D(
     weights: Tensor | None = None,
     size: int | None = None,
 ) -> _Permuted:
-    lengths, values, weights = permute_2D_sparse_data(
-        permute, lengths.view(-1, stride), values, weights, size
-    )
+    lengths, values, weights = permute_2D_sparse_data(permute, lengths.view(-1, stride), values, weights, size)
     return lengths.view(-1), values, weights
 
 
@@ -141,9 +139,7 @@ def permute_pooled_embs_auto_grad(
     return pooled.index_select(1, _sources(offsets[permute], permuted_offsets, pooled.shape[1]))
 
 
-def kt_regroup_arguments(
-    like: Tensor, keys: list[list[str]], lengths: list[list[int]], groups: list[list[str]]
-) -> Any:
+def kt_regroup_arguments(like: Tensor, keys: list[list[str]], lengths: list[list[int]], groups: list[list[str]]) -> Any:
     # The plan stays on the host, where permute_multi_embedding reads it.
     return torch.ops.fbgemm.kt_regroup_arguments(torch.empty(0, device="cpu"), keys, lengths, groups)
 
@@ -220,9 +216,7 @@ _DIFFERENTIABLE: dict[str, Callable[..., object]] = {
 def _library() -> torch.library.Library:
     # The registrations last as long as this object.
     library = torch.library.Library("fbgemm", "IMPL")
-    if not torch.ops.fbgemm.permute_2D_sparse_data.default.has_kernel_for_dispatch_key(
-        torch.DispatchKey.CUDA
-    ):
+    if not torch.ops.fbgemm.permute_2D_sparse_data.default.has_kernel_for_dispatch_key(torch.DispatchKey.CUDA):
         for function in _PLAIN:
             library.impl(function.__name__, function, "CUDA")
         for name, function in _DIFFERENTIABLE.items():

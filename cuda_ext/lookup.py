@@ -51,11 +51,7 @@ def forward(
         program, per_block = forward_program(shape, short_bags, weights is not None)
         count = len(features) // _FEATURE.size
         per_feature = ceil_div(batch, per_block)
-        blocks = (
-            count * per_feature
-            if pooled
-            else max(ceil_div(id_count, per_block), ceil_div(bag_count, THREADS))
-        )
+        blocks = count * per_feature if pooled else max(ceil_div(id_count, per_block), ceil_div(bag_count, THREADS))
         descriptors = driver.constant(device, features)
         driver.launch(
             device,
@@ -78,9 +74,7 @@ def _plan(
 ) -> tuple[int, list[_Launch]]:
     widths = [places[table][1][1] for table in feature_tables]
     if not pooled and len(set(widths)) > 1:
-        raise ValueError(
-            f"The tables of an unpooled lookup must share a width, but got {sorted(set(widths))}."
-        )
+        raise ValueError(f"The tables of an unpooled lookup must share a width, but got {sorted(set(widths))}.")
     *columns, output_width = accumulate(widths, initial=0) if pooled else (*[0] * len(widths), widths[0])
     by_width = defaultdict(list)
     for index, (table, column, mean) in enumerate(zip(feature_tables, columns, means, strict=True)):

@@ -49,11 +49,7 @@ def spans(sources: list[int], ids: list[Tensor], offsets: list[Tensor]) -> Itera
 
 
 def sort(
-    rows: list[int],
-    sources: list[int],
-    ids: list[Tensor],
-    offsets: list[Tensor],
-    weights: list[Tensor | None],
+    rows: list[int], sources: list[int], ids: list[Tensor], offsets: list[Tensor], weights: list[Tensor | None]
 ) -> tuple[Tensor, Tensor, Tensor]:
     """The op ``tbe_sort``: the sorted keys, their values, and the origins, if any are needed."""
     device, no_key = ids[0].device, sum(rows)

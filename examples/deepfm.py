@@ -38,12 +38,8 @@ class DeepFM(L.LightningModule):
 def dataset(size: int = 20_000) -> TensorDataset:
     generator = torch.Generator().manual_seed(0)
     columns = [torch.randint(rows, (size,), generator=generator) for rows in FIELDS]
-    logits = sum(
-        torch.randn(rows, generator=generator)[ids] for rows, ids in zip(FIELDS, columns, strict=True)
-    )
-    return TensorDataset(
-        torch.stack(columns, dim=1), torch.bernoulli(torch.sigmoid(logits), generator=generator)
-    )
+    logits = sum(torch.randn(rows, generator=generator)[ids] for rows, ids in zip(FIELDS, columns, strict=True))
+    return TensorDataset(torch.stack(columns, dim=1), torch.bernoulli(torch.sigmoid(logits), generator=generator))
 
 
 if __name__ == "__main__":

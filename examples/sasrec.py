@@ -44,9 +44,7 @@ def dataset(size: int = 8_000) -> TensorDataset:
     strides = torch.randint(1, 3, (size, LENGTH + 1), generator=generator)
     walks = (torch.randint(ITEMS, (size, 1), generator=generator) + strides.cumsum(dim=1)) % ITEMS + 1
     walks *= torch.arange(LENGTH + 1) >= torch.randint(LENGTH - 2, (size, 1), generator=generator)
-    return TensorDataset(
-        walks[:, :-1], walks[:, 1:], torch.randint(1, ITEMS + 1, (size, LENGTH), generator=generator)
-    )
+    return TensorDataset(walks[:, :-1], walks[:, 1:], torch.randint(1, ITEMS + 1, (size, LENGTH), generator=generator))
 
 
 if __name__ == "__main__":

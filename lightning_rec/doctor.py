@@ -22,9 +22,7 @@ def _gpus() -> str:
     if not torch.cuda.is_available():
         return "none visible" if has_nvidia_driver() else "none: no NVIDIA driver"
     devices = map(torch.cuda.get_device_properties, range(torch.cuda.device_count()))
-    return "\n".join(
-        f"{gpu.name}, sm_{gpu.major}{gpu.minor}, {gpu.total_memory / 2**30:.0f} GiB" for gpu in devices
-    )
+    return "\n".join(f"{gpu.name}, sm_{gpu.major}{gpu.minor}, {gpu.total_memory / 2**30:.0f} GiB" for gpu in devices)
 
 
 def _host_kernels() -> str:

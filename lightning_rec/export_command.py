@@ -53,9 +53,7 @@ def export_checkpoint(
         if ckpt_path.is_dir():
             whole = Path(scratch, "whole.ckpt")
             strategies.consolidate(ckpt_path, whole)
-        model.load_state_dict(
-            torch.load(whole, "cpu", weights_only=True, mmap=True)["state_dict"], assign=True
-        )
+        model.load_state_dict(torch.load(whole, "cpu", weights_only=True, mmap=True)["state_dict"], assign=True)
         metadata = {"encoding": encoding.to_dict()}
         print(export(model.float(), _example(encoding), output, table_dtype, shards, metadata=metadata))
     print(f"\nexport: {output}")

@@ -36,9 +36,7 @@ class StreamingAUROC(Metric):
         negatives, positives = self.counts.view(2, _BINS).double()
         pairs = positives.sum() * negatives.sum()
         if pairs == 0:
-            rank_zero_warn(
-                "The rows evaluated all have one label, so they have no AUC. Is the file sorted by label?"
-            )
+            rank_zero_warn("The rows evaluated all have one label, so they have no AUC. Is the file sorted by label?")
         # Within a bin, half of the pairs count as ordered.
         ordered: Tensor = (positives * (negatives.cumsum(0) - negatives / 2)).sum()
         return ordered.div(pairs).float()

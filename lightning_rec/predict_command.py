@@ -40,9 +40,7 @@ class ScoreWriter(Callback):
             try:
                 file = self._open.enter_context(self._open.enter_context(replacing(self.path)).open("xb"))
             except OSError as error:
-                raise DataError(
-                    f"Cannot write {self.path}: {error.strerror}. Give another --output."
-                ) from error
+                raise DataError(f"Cannot write {self.path}: {error.strerror}. Give another --output.") from error
             self._writer = self._open.enter_context(_WRITERS[self.path.suffix.lower()](file, _SCHEMA))
 
     @override
@@ -84,10 +82,7 @@ class PredictCLI(RankerCLI):
     def add_arguments_to_parser(self, parser: LightningArgumentParser) -> None:
         super().add_arguments_to_parser(parser)
         parser.add_argument(
-            "--output",
-            type=Path,
-            default=Path("scores.csv"),
-            help="The file of scores, a .csv or a .parquet.",
+            "--output", type=Path, default=Path("scores.csv"), help="The file of scores, a .csv or a .parquet."
         )
 
     @override
@@ -97,9 +92,7 @@ class PredictCLI(RankerCLI):
         self._scores = ScoreWriter(options["output"].expanduser())
         source = options["data.path"]
         if source is not None and Path(source).expanduser().resolve() == self._scores.path.resolve():
-            raise DataError(
-                f"--output is {source}, which would overwrite the rows to score. Give another path."
-            )
+            raise DataError(f"--output is {source}, which would overwrite the rows to score. Give another path.")
 
     def predict(self, **options: Any) -> None:
         self.trainer.callbacks.append(self._scores)  # type: ignore[attr-defined]

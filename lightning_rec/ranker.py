@@ -74,9 +74,7 @@ class Ranker(LightningModule):
         if hasattr(self, "embeddings"):
             return
         if self.encoding is None:
-            raise DataError(
-                "The Ranker does not know its columns. Give the Trainer a TabularData as datamodule."
-            )
+            raise DataError("The Ranker does not know its columns. Give the Trainer a TabularData as datamodule.")
         encoding, width = self.encoding, self.hparams["embedding_dim"]
         self.hparams["encoding"] = encoding.to_dict()
         tables = [
@@ -99,9 +97,7 @@ class Ranker(LightningModule):
             for _ in range(self.hparams["cross_layers"])
         )
         widths = [inputs, *self.hparams["hidden"]]
-        self.deep = nn.Sequential(
-            *(part for pair in pairwise(widths) for part in (nn.Linear(*pair), nn.ReLU()))
-        )
+        self.deep = nn.Sequential(*(part for pair in pairwise(widths) for part in (nn.Linear(*pair), nn.ReLU())))
         self.head = nn.Linear(inputs + widths[-1], 1)
 
     @override

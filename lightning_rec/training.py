@@ -30,9 +30,7 @@ def saved_settings(checkpoint: Path) -> dict[str, dict[str, Any]]:
     if (checkpoint / MANIFEST).is_file():
         file = checkpoint / Manifest.read(checkpoint).folder / "unsharded.pt"
     if not file.is_file():
-        raise DataError(
-            f"There is no checkpoint at {checkpoint}. fit prints the path of the one that it saves."
-        )
+        raise DataError(f"There is no checkpoint at {checkpoint}. fit prints the path of the one that it saves.")
     saved = torch.load(file, map_location="cpu", weights_only=True, mmap=True) if is_zipfile(file) else {}
     if "encoding" not in saved.get(Ranker.CHECKPOINT_HYPER_PARAMS_KEY, {}):
         raise DataError(f"{checkpoint} is not a checkpoint of the reference ranker. Give one that fit saved.")

@@ -94,9 +94,7 @@ class _EpochLoop(_TrainingEpochLoop):
         pipeline = _strategy(self.trainer)._batches
         # A step that takes `dataloader_iter` fetches for itself.
         ours = isinstance(data_fetcher, _PrefetchDataFetcher)
-        self._fetcher = (
-            _PipelinedFetcher(self, cast(_PrefetchDataFetcher, data_fetcher), pipeline) if ours else None
-        )
+        self._fetcher = _PipelinedFetcher(self, cast(_PrefetchDataFetcher, data_fetcher), pipeline) if ours else None
         self.loader_state = None
         try:
             super().run(data_fetcher)
@@ -234,9 +232,7 @@ def _share_logged_names(trainer: Trainer) -> None:
     everyones = strategy._ranks.gather(synced)
     if all(list(other) == list(synced) for other in everyones):
         return
-    merged: dict[str, tuple[_Metadata, bool]] = {
-        key: entry for other in everyones for key, entry in other.items()
-    }
+    merged: dict[str, tuple[_Metadata, bool]] = {key: entry for other in everyones for key, entry in other.items()}
     for key, (meta, is_tensor) in merged.items():
         # Ranks reduce their metrics in the order of the entries.
         metric = results.pop(key, None)

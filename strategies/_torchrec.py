@@ -55,19 +55,14 @@ class _SumByAllToAll(nn.Module):
         super().__init__()
         size = group.size()
         self._exchange = PooledEmbeddingsAllToAll(
-            group,
-            [width] * size,
-            device,
-            callbacks=[lambda parts: parts.unflatten(1, (size, width)).sum(dim=1)],
+            group, [width] * size, device, callbacks=[lambda parts: parts.unflatten(1, (size, width)).sum(dim=1)]
         )
 
     def forward(self, pooled: Tensor, input_splits: list[int] | None = None) -> Any:
         return self._exchange(pooled, input_splits)
 
 
-def make_router(
-    tables: Sequence[RoutedTable], pooled: bool, weighted: bool, lookup: nn.Module, ranks: Ranks
-) -> Any:
+def make_router(tables: Sequence[RoutedTable], pooled: bool, weighted: bool, lookup: nn.Module, ranks: Ranks) -> Any:
     """A TorchRec sharded module for tables of one kind, which calls ``lookup`` with the ids that reach this rank.
 
     It is told that every table pools by sum, because its own mean adds 1e-6 to the divisor.
@@ -90,9 +85,7 @@ def make_router(
             template = EmbeddingBagCollection(configs, is_weighted=weighted, device=meta)
             router: Any = _PooledRouter(template, plan, environment, device=ranks.device)
         else:
-            router = _SequenceRouter(
-                EmbeddingCollection(configs, meta), plan, environment, device=ranks.device
-            )
+            router = _SequenceRouter(EmbeddingCollection(configs, meta), plan, environment, device=ranks.device)
     router._lookups.append(lookup)
     # Done here, the first batch is spared TorchRec's own checks, which are slow, and ours cover every batch.
     router._create_input_dist([name for config in configs for name in config.feature_names])
@@ -104,9 +97,7 @@ def make_router(
 
 def _sharding(placement: Placement, ranks: Ranks) -> ParameterSharding:
     shards = [
-        ShardMetadata(
-            [block.first_row, block.first_column], [block.rows, block.width], f"rank:{block.rank}/cpu"
-        )
+        ShardMetadata([block.first_row, block.first_column], [block.rows, block.width], f"rank:{block.rank}/cpu")
         for block in placement.blocks
     ]
     holders = [block.rank for block in placement.blocks]
@@ -115,9 +106,7 @@ def _sharding(placement: Placement, ranks: Ranks) -> ParameterSharding:
 
 def _replace_reduce_scatter(output_dist: Any, tables: Sequence[RoutedTable], ranks: Ranks) -> None:
     kind = tables[0][2].kind
-    held = [
-        (w, names) for _, w, placement, names in tables if any(b.rank == ranks.rank for b in placement.blocks)
-    ]
+    held = [(w, names) for _, w, placement, names in tables if any(b.rank == ranks.rank for b in placement.blocks)]
     width = sum(width * len(names) for width, names in held)
     if kind == "row_wise":
         output_dist._dist = _SumByAllToAll(output_dist._pg, width, ranks.device)

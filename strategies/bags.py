@@ -139,9 +139,7 @@ class Bags:
 
 def as_ids(values: Tensor, names: Sequence[str]) -> Tensor:
     if values.dtype not in (torch.int64, torch.int32):
-        raise TypeError(
-            f"The ids of {_listed(names)} are {values.dtype}. Give them as torch.int64 or torch.int32."
-        )
+        raise TypeError(f"The ids of {_listed(names)} are {values.dtype}. Give them as torch.int64 or torch.int32.")
     return values.reshape(-1).long().contiguous()
 
 

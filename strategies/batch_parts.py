@@ -60,10 +60,7 @@ class Part(NamedTuple):
         for path, leaf in batch.items():
             if _is_columns_of(value, leaf):
                 offset = value.storage_offset() - leaf.storage_offset()
-                return cls(
-                    path,
-                    (tuple(leaf.shape[1:]), leaf.stride(), tuple(value.shape[1:]), value.stride(), offset),
-                )
+                return cls(path, (tuple(leaf.shape[1:]), leaf.stride(), tuple(value.shape[1:]), value.stride(), offset))
         return None
 
     def of(self, batch: Mapping[Path, Leaf]) -> Leaf | None:
@@ -82,12 +79,8 @@ def _is_columns_of(value: Any, leaf: Leaf) -> bool:
     if leaf.is_sparse or value.untyped_storage().data_ptr() != leaf.untyped_storage().data_ptr():
         return False
     same_rows = (value.dtype, len(value), value.stride(0)) == (leaf.dtype, len(leaf), leaf.stride(0))
-    return same_rows and 0 <= value.storage_offset() - leaf.storage_offset() <= _row_span(leaf) - _row_span(
-        value
-    )
+    return same_rows and 0 <= value.storage_offset() - leaf.storage_offset() <= _row_span(leaf) - _row_span(value)
 
 
 def _row_span(tensor: Tensor) -> int:
-    return sum(
-        (size - 1) * stride for size, stride in zip(tensor.shape[1:], tensor.stride()[1:], strict=True)
-    )
+    return sum((size - 1) * stride for size, stride in zip(tensor.shape[1:], tensor.stride()[1:], strict=True))

@@ -19,12 +19,7 @@ from lightning_rec.strategies.tables import ShardedTable, TableModule
 
 TableCollection: TypeAlias = EmbeddingBagCollection | EmbeddingCollection
 
-_SELF_MANAGED = (
-    FusedOptimizerModule,
-    ManagedCollisionModule,
-    ShardedModule,
-    SplitTableBatchedEmbeddingBagsCodegen,
-)
+_SELF_MANAGED = (FusedOptimizerModule, ManagedCollisionModule, ShardedModule, SplitTableBatchedEmbeddingBagsCodegen)
 _STORAGE = {DataType.FP32: torch.float32, DataType.FP16: torch.float16, DataType.BF16: torch.bfloat16}
 
 
@@ -47,9 +42,7 @@ class Found:
 
 def members(collection: TableCollection) -> Iterator[tuple[BaseEmbeddingConfig, TableModule]]:
     if isinstance(collection, EmbeddingBagCollection):
-        return (
-            (config, collection.embedding_bags[config.name]) for config in collection.embedding_bag_configs()
-        )
+        return ((config, collection.embedding_bags[config.name]) for config in collection.embedding_bag_configs())
     return ((config, collection.embeddings[config.name]) for config in collection.embedding_configs())
 
 
@@ -63,9 +56,7 @@ def require_known(option: str, patterns: Collection[str], tables: list[ShardedTa
     for pattern in patterns:
         if not any(is_named(table, pattern) for table in tables):
             names = ", ".join(f"'{table.name}'" for table in tables) or "none"
-            raise ValueError(
-                f"`{option}` names '{pattern}', but the model has no such table. Its tables: {names}."
-            )
+            raise ValueError(f"`{option}` names '{pattern}', but the model has no such table. Its tables: {names}.")
 
 
 def find_tables(model: nn.Module, selection: Selection, placed: dict[nn.Module, ShardedTable]) -> Found:
@@ -124,15 +115,12 @@ def _not_selected(table: ShardedTable, selection: Selection) -> str | None:
 
 def _not_fusable(table: ShardedTable, tied: bool, in_collection: bool) -> str | None:
     module = table.module
-    own_forward = any("forward" in vars(cls) for cls in _user_classes(type(module))) or "forward" in vars(
-        module
-    )
+    own_forward = any("forward" in vars(cls) for cls in _user_classes(type(module))) or "forward" in vars(module)
     obstacles = {
         "weight tied to another layer": tied,
         "weight is not a plain parameter": not isinstance(table.parameter, nn.Parameter),
         "subclass with its own forward": own_forward,
-        "hooks on the table's module": in_collection
-        and bool(module._forward_hooks or module._forward_pre_hooks),
+        "hooks on the table's module": in_collection and bool(module._forward_hooks or module._forward_pre_hooks),
         "hooks on the weight": table.ranks is None and bool(table.parameter._backward_hooks),
         "max_norm": module.max_norm is not None,
         "scale_grad_by_freq": module.scale_grad_by_freq,

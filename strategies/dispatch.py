@@ -60,14 +60,10 @@ class Dispatcher:
         exchanges = self.lookups(site.form).exchanges
         try:
             form, bags = site.read(*args)
-            learned_weights = (
-                bags.weights is not None and bags.weights.requires_grad and torch.is_grad_enabled()
-            )
+            learned_weights = bags.weights is not None and bags.weights.requires_grad and torch.is_grad_enabled()
             if learned_weights:
                 bags.check_lengths([source.name for source in form.sources])
-                request = Request(
-                    self.lookups(Form(form.sources, False)), Bags(bags.ids, bags.features, bags.offsets)
-                )
+                request = Request(self.lookups(Form(form.sources, False)), Bags(bags.ids, bags.features, bags.offsets))
             else:
                 request = Request(self.lookups(form), bags)
         except Exception as error:
@@ -86,9 +82,7 @@ class Dispatcher:
     def _take_turns(self, own: Request | Exception | None) -> list[Form] | None:
         """Serve the lookups of other ranks that go before this rank's. Returns those after it; None if all are idle."""
         topic = own.lookups.topic if isinstance(own, Request) else _IDLE
-        ballot = self.ranks.vote(
-            topic, isinstance(own, Exception), own is not None and torch.is_grad_enabled(), False
-        )
+        ballot = self.ranks.vote(topic, isinstance(own, Exception), own is not None and torch.is_grad_enabled(), False)
         failed, training, elsewhere = ballot.flags()
         if elsewhere:
             raise RuntimeError(OUT_OF_STEP) from (own if isinstance(own, Exception) else None)
@@ -111,9 +105,7 @@ class Dispatcher:
         self.ranks.vote(topic, False, True, True)
 
     def _form(self, sources: tuple[tuple[str, str, bool], ...], pooled: bool, weighted: bool) -> Form:
-        return Form(
-            tuple(Source(name, self._tables[path], mean) for name, path, mean in sources), pooled, weighted
-        )
+        return Form(tuple(Source(name, self._tables[path], mean) for name, path, mean in sources), pooled, weighted)
 
     def _serve(self, form: Form) -> None:
         bags = Bags.empty(len(form.sources), form.weighted, self.ranks.device)
@@ -135,7 +127,5 @@ def _pool(rows: Tensor | list[Tensor], bags: Bags) -> list[Tensor]:
         values.new_zeros(bags.batch, values.shape[1]).index_add(
             0, samples.repeat_interleave(lengths, output_size=len(values)), values * weights[:, None]
         )
-        for values, lengths, weights in zip(
-            rows, bags.lengths(), bags.weights.split(bags.counts), strict=True
-        )
+        for values, lengths, weights in zip(rows, bags.lengths(), bags.weights.split(bags.counts), strict=True)
     ]

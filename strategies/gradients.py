@@ -73,9 +73,7 @@ class Gradients:
         gradient = self._gradients[table]
         if gradient.scale is None:
             gradient.scale = torch.ones((), device=self._ranks.device)
-        gradient.scale = gradient.scale * (
-            factor.reshape(()).float() if isinstance(factor, Tensor) else factor
-        )
+        gradient.scale = gradient.scale * (factor.reshape(()).float() if isinstance(factor, Tensor) else factor)
 
     def clip(self, table: ShardedTable, limit: float) -> None:
         gradient = self._gradients[table]
@@ -107,9 +105,7 @@ class Gradients:
             self._squares[table] = own if table.whole else summed
 
     def _norm_of_rows(self, table: ShardedTable, order: float) -> Tensor:
-        sizes = (
-            torch.nn.functional.pad(sum_per_row(self._gradients[table])[1].flatten(), (0, 1)).abs().double()
-        )
+        sizes = torch.nn.functional.pad(sum_per_row(self._gradients[table])[1].flatten(), (0, 1)).abs().double()
         largest = order == math.inf
         total = sizes.max() if largest else sizes.pow(order).sum()
         if not table.whole:

@@ -59,9 +59,7 @@ class _Recording(torch.autograd.Function):
     """A lookup whose backward hands the output's gradient to ``record``, and does nothing else."""
 
     @staticmethod
-    def forward(
-        ctx: Any, anchor: Tensor, look_up: Callable[[], Tensor], record: Callable[[Tensor], None]
-    ) -> Tensor:
+    def forward(ctx: Any, anchor: Tensor, look_up: Callable[[], Tensor], record: Callable[[Tensor], None]) -> Tensor:
         ctx.record = record
         return look_up()
 
@@ -74,9 +72,7 @@ class _Recording(torch.autograd.Function):
 class ShardLookup:
     """One kernel call for those of some features whose tables this rank has a block of."""
 
-    def __init__(
-        self, sources: Sequence[Source], pooled: bool, kernels: Kernels, gradients: Gradients
-    ) -> None:
+    def __init__(self, sources: Sequence[Source], pooled: bool, kernels: Kernels, gradients: Gradients) -> None:
         rank, self._device = kernels.ranks.rank, kernels.ranks.device
         self._sources, self._pooled, self._gradients = sources, pooled, gradients
         self._tables = list(dict.fromkeys(source.table for source in sources))
@@ -96,9 +92,7 @@ class ShardLookup:
         for table in self._tables:
             table.follow_parameter()
         trainable = (
-            [table for table in self._tables if table.parameter.requires_grad]
-            if torch.is_grad_enabled()
-            else []
+            [table for table in self._tables if table.parameter.requires_grad] if torch.is_grad_enabled() else []
         )
         lookup = None if isinstance(bags, int) else Lookup(self._layout, bags.ids, bags.offsets, bags.weights)
 

@@ -23,11 +23,7 @@ class Form(NamedTuple):
 
     def portable(self) -> tuple[Any, ...]:
         """The same, in terms that another rank understands."""
-        return (
-            tuple((name, table.path, mean) for name, table, mean in self.sources),
-            self.pooled,
-            self.weighted,
-        )
+        return (tuple((name, table.path, mean) for name, table, mean in self.sources), self.pooled, self.weighted)
 
 
 class Lookups:
@@ -59,9 +55,7 @@ class Lookups:
         if tables[0].ranks is None:
             return OrdinaryRoute([sources[position] for position in positions], pooled), positions
         if tables[0].whole:
-            return LocalRoute(
-                [sources[position] for position in positions], pooled, kernels, gradients
-            ), positions
+            return LocalRoute([sources[position] for position in positions], pooled, kernels, gradients), positions
         positions = sorted(positions, key=lambda position: tables.index(sources[position].table))
         return ExchangeRoute([sources[p] for p in positions], pooled, weighted, kernels, gradients), positions
 
@@ -90,9 +84,7 @@ class Request:
         """Wait for the ids. Returns all that has to be told which CUDA stream will use it."""
         received = [route.receive(p) for (route, _), p in zip(self._routes, self._progress, strict=True)]
         self._progress = [value for value, _ in received]
-        own = [
-            tensor for bags in (self._bags, *(bags for _, bags in self._routes)) for tensor in bags.tensors()
-        ]
+        own = [tensor for bags in (self._bags, *(bags for _, bags in self._routes)) for tensor in bags.tensors()]
         return [*own, *(holder for _, holders in received for holder in holders)]
 
     def together(self) -> Tensor:
@@ -100,9 +92,7 @@ class Request:
         pieces = self._compute(None)
         order = [position for piece in pieces for position in piece.features]
         if order == sorted(order):
-            return (
-                pieces[0].values if len(pieces) == 1 else torch.cat([piece.values for piece in pieces], dim=1)
-            )
+            return pieces[0].values if len(pieces) == 1 else torch.cat([piece.values for piece in pieces], dim=1)
         parts = [part for piece in pieces for part in piece.values.split(self._sizes(piece), dim=1)]
         return torch.cat([parts[order.index(position)] for position in range(len(order))], dim=1)
 
@@ -123,10 +113,7 @@ class Request:
         return [sizes[position] for position in piece.features]
 
     def _compute(self, used: Used) -> list[Piece]:
-        waits = [
-            route.compute(bags, p, used)
-            for (route, bags), p in zip(self._routes, self._progress, strict=True)
-        ]
+        waits = [route.compute(bags, p, used) for (route, bags), p in zip(self._routes, self._progress, strict=True)]
         return [
             Piece([positions[index] for index in piece.features], piece.values)
             for wait, (_, positions) in zip(waits, self.lookups.routes, strict=True)
@@ -145,11 +132,7 @@ class _Split(torch.autograd.Function):
         parts = tuple(part.contiguous() for part in values.unsafe_split_with_sizes(sizes, dim))
         ctx.notes = [part.shape for part in parts], dim, sources, used
         ctx.mark_non_differentiable(
-            *(
-                part
-                for part, source in zip(parts, sources, strict=True)
-                if not source.table.parameter.requires_grad
-            )
+            *(part for part, source in zip(parts, sources, strict=True) if not source.table.parameter.requires_grad)
         )
         return parts
 
@@ -161,7 +144,5 @@ class _Split(torch.autograd.Function):
         if not given:
             return None, None, None, None, None
         like = next(iter(given.values()))
-        parts = [
-            like.new_zeros(shape) if grad is None else grad for grad, shape in zip(grads, shapes, strict=True)
-        ]
+        parts = [like.new_zeros(shape) if grad is None else grad for grad, shape in zip(grads, shapes, strict=True)]
         return parts[0] if len(parts) == 1 else torch.cat(parts, dim), None, None, None, None

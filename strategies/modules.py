@@ -81,9 +81,7 @@ class ShardedEmbedding(_ShardedTableModule, nn.Embedding):
 
 
 class ShardedEmbeddingBag(_ShardedTableModule, nn.EmbeddingBag):
-    def forward(
-        self, input: Tensor, offsets: Tensor | None = None, per_sample_weights: Tensor | None = None
-    ) -> Tensor:
+    def forward(self, input: Tensor, offsets: Tensor | None = None, per_sample_weights: Tensor | None = None) -> Tensor:
         pooled: Tensor = self._look_up(input, offsets, per_sample_weights)
         return pooled
 

@@ -48,9 +48,7 @@ class Verdict(NamedTuple):
 class Upcoming:
     """One batch on its way to its step. An error is kept until that step, where it would have come unpipelined."""
 
-    def __init__(
-        self, dispatcher: Dispatcher, recipe: Recipe, fetch: Callable[[], Fetched], interrupted: bool
-    ) -> None:
+    def __init__(self, dispatcher: Dispatcher, recipe: Recipe, fetch: Callable[[], Fetched], interrupted: bool) -> None:
         self.fetched: Fetched | None = None
         self.error: Exception | None = None
         self.prefetch: Prefetch | None = None
@@ -66,13 +64,7 @@ class Upcoming:
         fetched, complete = self.fetched, self.prefetch is not None and self.prefetch.complete
         last = fetched is not None and fetched.last
         own = Verdict(
-            self.error is not None,
-            fetched is None,
-            True,
-            last,
-            not complete,
-            interrupted,
-            bool(fetched) and not last,
+            self.error is not None, fetched is None, True, last, not complete, interrupted, bool(fetched) and not last
         )
         self._ballot = dispatcher.ranks.vote(_NEXT_BATCH, *own)
         self.moves = self._exchange()
@@ -99,9 +91,7 @@ class Pipeline:
     def __init__(self, dispatcher: Dispatcher, look_ahead: bool) -> None:
         self._dispatcher, self._ranks, self._look_ahead = dispatcher, dispatcher.ranks, look_ahead
         device = dispatcher.ranks.device
-        self._stream = (
-            torch.cuda.Stream(device, priority=-1) if look_ahead and device.type == "cuda" else None
-        )
+        self._stream = torch.cuda.Stream(device, priority=-1) if look_ahead and device.type == "cuda" else None
         self._recipe: Recipe | None = None
         self._learner: Learner | None = None
         self._step_draws = False
@@ -109,9 +99,7 @@ class Pipeline:
         self._upcoming: Upcoming | None = None
         self._warned = False
 
-    def next(
-        self, fetch: Callable[[], Fetched], interrupted: bool, more_steps: bool
-    ) -> tuple[Fetched | None, Verdict]:
+    def next(self, fetch: Callable[[], Fetched], interrupted: bool, more_steps: bool) -> tuple[Fetched | None, Verdict]:
         """The batch of the step that starts now, or None if some rank has run out."""
         current, self._upcoming = self._upcoming or self._prepare_now(fetch, interrupted), None
         self._hand_over(current)
@@ -137,10 +125,7 @@ class Pipeline:
             self._dispatcher.prefetched = self._learner = Learner(self._dispatcher, current.leaves)
             random_state = torch.get_rng_state()
         elif current is not None and current.prefetch is not None:
-            self._dispatcher.prefetched, current.prefetch.after_lookup = (
-                current.prefetch,
-                self._exchange_sizes,
-            )
+            self._dispatcher.prefetched, current.prefetch.after_lookup = (current.prefetch, self._exchange_sizes)
         try:
             yield
         finally:

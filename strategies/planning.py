@@ -85,9 +85,7 @@ def _search(needs: Sequence[Need], ranks: Ranks, memory: int) -> list[Placement]
                 chosen = _ask_torchrec(needs, ranks, capacity)
             except PlannerError:
                 continue
-            return [
-                _place(need, kind, first, ranks) for need, (kind, first) in zip(needs, chosen, strict=True)
-            ]
+            return [_place(need, kind, first, ranks) for need, (kind, first) in zip(needs, chosen, strict=True)]
     # With one rank there is nothing to choose. With several, this is the plan whose sizes the refusal will give.
     evenest = "row_wise" if ranks.size > 1 else "table_wise"
     return [
@@ -124,8 +122,7 @@ def _ask_torchrec(needs: Sequence[Need], ranks: Ranks, capacity: int) -> list[tu
         data_type = DataType.FP16 if table.dtype.itemsize == 2 else DataType.FP32
         configs.append(EmbeddingBagConfig(max(table.rows, 1), max(table.width, 1), f"t{index}", data_type))
         constraints[f"t{index}"] = ParameterConstraints(
-            sharding_types=list(need.kinds),
-            min_partition=max(table.width // need.column_shards(ranks.size), 1),
+            sharding_types=list(need.kinds), min_partition=max(table.width // need.column_shards(ranks.size), 1)
         )
     collection = EmbeddingBagCollection(configs, device=torch.device("meta"))
     for need, parameter in zip(needs, collection.parameters(), strict=True):

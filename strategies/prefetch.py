@@ -34,9 +34,7 @@ class Learner:
     def take(self, site: Site, args: tuple[Any, ...]) -> None:
         parts = tuple(None if arg is None else Part.find(arg, self._batch) for arg in args)
         for arg, part in zip(args, parts, strict=True):
-            if arg is not None and (
-                part is None or fingerprint(self._batch[part.path]) != self._before[part.path]
-            ):
+            if arg is not None and (part is None or fingerprint(self._batch[part.path]) != self._before[part.path]):
                 return
         try:
             form, bags = site.read(*args)
@@ -57,9 +55,7 @@ class Learner:
 class _Joined:
     """One request for a group of calls. The first call computes the embeddings of all."""
 
-    def __init__(
-        self, dispatcher: Dispatcher, sites: Sequence[Site], read: Sequence[tuple[Form, Bags]]
-    ) -> None:
+    def __init__(self, dispatcher: Dispatcher, sites: Sequence[Site], read: Sequence[tuple[Form, Bags]]) -> None:
         form = read[0][0]
         if len(read) > 1:
             # A module may be called twice, and the features of a form must be distinct.
@@ -85,10 +81,7 @@ class _Joined:
         if self._embeddings is None:
             with torch.enable_grad():
                 self._embeddings = self.request.apart()
-            self._computed_at = (
-                self._dispatcher.gradients.version,
-                [s.table.parameter.requires_grad for s in sources],
-            )
+            self._computed_at = (self._dispatcher.gradients.version, [s.table.parameter.requires_grad for s in sources])
         version, trainable = self._computed_at
         # A backward pass, an update or a freeze since then has made the embeddings or their graph stale.
         if (version, trainable[index]) != (
@@ -110,9 +103,7 @@ class Prefetch:
         self._waiting: dict[Hashable, list[tuple[_Joined, int]]] = defaultdict(list)
         for group in recipe:
             arguments = [_arguments(call, batch) for call in group]
-            read = [
-                call.site.read(*args) for call, args in zip(group, arguments, strict=True) if args is not None
-            ]
+            read = [call.site.read(*args) for call, args in zip(group, arguments, strict=True) if args is not None]
             if len(read) < len(group) or (read[0][0].pooled and len({bags.batch for _, bags in read}) > 1):
                 self.complete = False
                 return
@@ -133,7 +124,5 @@ class Prefetch:
 
 def _arguments(call: Call, batch: Mapping[Path, Leaf]) -> tuple[Any, ...] | None:
     arguments = tuple(part and part.of(batch) for part in call.arguments)
-    lost = any(
-        part is not None and found is None for part, found in zip(call.arguments, arguments, strict=True)
-    )
+    lost = any(part is not None and found is None for part, found in zip(call.arguments, arguments, strict=True))
     return None if lost else arguments

@@ -12,17 +12,7 @@ if TYPE_CHECKING:
     from lightning_rec.strategies.gradients import Gradients
 
 _DESCRIBES = frozenset(
-    {
-        "__get__",
-        "__hash__",
-        "__len__",
-        "dim",
-        "is_complex",
-        "is_floating_point",
-        "numel",
-        "requires_grad_",
-        "size",
-    }
+    {"__get__", "__hash__", "__len__", "dim", "is_complex", "is_floating_point", "numel", "requires_grad_", "size"}
 )
 _CHANGES_NOTHING = frozenset({"contiguous", "detach", "detach_", "flatten", "float"})
 
@@ -40,9 +30,7 @@ class RecordedGrad(Tensor):
 
     def __new__(cls, table: ShardedTable, gradients: "Gradients") -> "RecordedGrad":
         weight = table.local.weight
-        grad: RecordedGrad = Tensor._make_wrapper_subclass(
-            cls, weight.shape, dtype=torch.float32, device=weight.device
-        )
+        grad: RecordedGrad = Tensor._make_wrapper_subclass(cls, weight.shape, dtype=torch.float32, device=weight.device)
         grad.table, grad.gradients = table, gradients
         return grad
 
@@ -71,9 +59,7 @@ class RecordedGrad(Tensor):
 
 
 def _unsupported(name: str, args: Any) -> NotImplementedError:
-    table = next(
-        leaf.table for leaf in torch.utils._pytree.tree_leaves(args) if isinstance(leaf, RecordedGrad)
-    )
+    table = next(leaf.table for leaf in torch.utils._pytree.tree_leaves(args) if isinstance(leaf, RecordedGrad))
     return NotImplementedError(
         f"Table '{table.name}' is fused, so its gradient is never stored in full, and this call of `{name}` cannot be "
         "applied to it. It takes norms, mul_ and div_ by a number, a symmetric clamp_, zero_, isnan, isinf and "
@@ -120,14 +106,10 @@ def _test(predicate: Callable[[Tensor], Tensor]) -> Callable[[RecordedGrad], Ten
     return lambda grad: predicate(_norm(grad)).reshape(1, 1)
 
 
-def _on_list(
-    func: Any, operation: Callable[..., Any], tensors: list[Tensor], *args: Any, **kwargs: Any
-) -> Any:
+def _on_list(func: Any, operation: Callable[..., Any], tensors: list[Tensor], *args: Any, **kwargs: Any) -> Any:
     plain = [tensor for tensor in tensors if not isinstance(tensor, RecordedGrad)]
     theirs = iter((func(plain, *args, **kwargs) if plain else None) or ())
-    return [
-        operation(t, *args, **kwargs) if isinstance(t, RecordedGrad) else next(theirs, None) for t in tensors
-    ]
+    return [operation(t, *args, **kwargs) if isinstance(t, RecordedGrad) else next(theirs, None) for t in tensors]
 
 
 _OPERATIONS: dict[str, Callable[..., Any]] = {

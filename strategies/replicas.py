@@ -31,12 +31,9 @@ def average_over_ranks(gradients: Sequence[Gradient], kernel: NativeKernel) -> l
     redirected: dict[Lookup, Lookup] = {}
     for lookup in dict.fromkeys(lookup for gradient in gradients for lookup in gradient.lookups):
         owners = {gradient.table for gradient in gradients if lookup in gradient.lookups}
-        _mark(
-            marks, lookup, [first_marks[f.table] if f.table in owners else -1 for f in lookup.layout.features]
-        )
+        _mark(marks, lookup, [first_marks[f.table] if f.table in owners else -1 for f in lookup.layout.features])
         features = [
-            feature._replace(table=dense.get(feature.table, feature.table))
-            for feature in lookup.layout.features
+            feature._replace(table=dense.get(feature.table, feature.table)) for feature in lookup.layout.features
         ]
         redirected[lookup] = replace(lookup, layout=Layout(features, lookup.layout.pooled), prepared=None)
     # A step of SGD on a table of zeros leaves the gradient there.
@@ -44,9 +41,7 @@ def average_over_ranks(gradients: Sequence[Gradient], kernel: NativeKernel) -> l
     kernel.update([(Gradient(dense[g.table], [redirected[k] for k in g.lookups]), mean) for g in gradients])
     dist.all_reduce(flat)
     return [
-        lookup_of_rows(
-            table, torch.arange(len(seen), device=seen.device).where(seen > 0, -1), dense[table].weight
-        )
+        lookup_of_rows(table, torch.arange(len(seen), device=seen.device).where(seen > 0, -1), dense[table].weight)
         for table, seen in zip(tables, marks[:-1].split(rows), strict=True)
     ]
 

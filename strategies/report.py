@@ -42,9 +42,7 @@ def describe_plan(rows: Sequence[Row], ranks: Ranks) -> str:
         colalign=["right" if name in ("Rows", "Width", "Memory") else "left" for name in shown],
     )
     lazy = not all(leaves_other_rows_alone(step) for row in rows for step in row.steps)
-    return "\n".join(
-        [f"{heading} (memory includes optimizer state):", table, *([_LOOKED_UP_ROWS] if lazy else [])]
-    )
+    return "\n".join([f"{heading} (memory includes optimizer state):", table, *([_LOOKED_UP_ROWS] if lazy else [])])
 
 
 def _cells(row: Row) -> dict[str, str]:

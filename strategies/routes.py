@@ -46,9 +46,7 @@ class Route:
 class LocalRoute(Route):
     """For tables that this rank holds in full."""
 
-    def __init__(
-        self, sources: Sequence[Source], pooled: bool, kernels: Kernels, gradients: Gradients
-    ) -> None:
+    def __init__(self, sources: Sequence[Source], pooled: bool, kernels: Kernels, gradients: Gradients) -> None:
         self._lookup = ShardLookup(sources, pooled, kernels, gradients)
         self.checks_its_input = self._lookup.checks_its_input
 
@@ -90,9 +88,7 @@ class _Receiver(nn.Module):
         count = len(features.keys())
         if not count:
             return self.lookup(features.stride(), self.used)
-        return self.lookup(
-            Bags(features.values(), count, features.offsets(), features.weights_or_none()), self.used
-        )
+        return self.lookup(Bags(features.values(), count, features.offsets(), features.weights_or_none()), self.used)
 
 
 class ExchangeRoute(Route):
@@ -110,9 +106,7 @@ class ExchangeRoute(Route):
         for key, (_, table, _) in zip(self._keys, sources, strict=True):
             tables.setdefault(table, (table.rows, table.width, table.placement, []))[3].append(key)
         self._receiver = _Receiver(ShardLookup(sources, self._pooled, kernels, gradients))
-        self._router = make_router(
-            list(tables.values()), self._pooled, weighted, self._receiver, kernels.ranks
-        )
+        self._router = make_router(list(tables.values()), self._pooled, weighted, self._receiver, kernels.ranks)
         self._divides = any(source.mean and source.table.placement.splits_rows for source in sources)
 
     def start(self, bags: Bags) -> tuple[Any, Any]:
@@ -138,10 +132,7 @@ class ExchangeRoute(Route):
     def _pieces(self, bags: Bags, output: Any) -> list[Piece]:
         if self._as_bags:
             counts = bags.counts
-            return [
-                Piece([int(key)], rows[: counts[int(key)]].contiguous())
-                for key, rows in output.to_dict().items()
-            ]
+            return [Piece([int(key)], rows[: counts[int(key)]].contiguous()) for key, rows in output.to_dict().items()]
         if not self._pooled:
             return [Piece([int(key)], jagged.values()) for key, jagged in output.items()]
         order, values = [int(key) for key in output.keys()], output.values()  # noqa: SIM118

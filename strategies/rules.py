@@ -25,11 +25,7 @@ STATE_NAMES: dict[Rule, tuple[str, ...]] = {
 _FOLLOWED = frozenset(
     {"lr", "eps", "maximize", "weight_decay", "decoupled_weight_decay", "momentum", "dampening", "nesterov"}
     | {"lr_decay", "initial_accumulator_value", "betas"}
-    | {
-        "foreach",
-        "fused",
-        "capturable",
-    }  # These choose torch's implementation, and leave the result as it is.
+    | {"foreach", "fused", "capturable"}  # These choose torch's implementation, and leave the result as it is.
 )
 
 

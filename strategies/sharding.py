@@ -67,9 +67,7 @@ class Sharding:
 
     def non_fused_parameters(self) -> list[Tensor]:
         """The tables that are non-fused whatever the planner and the optimizers are."""
-        return [
-            t.module.weight for t in self.tables if t in self.ordinary or self._forced(t) == "data_parallel"
-        ]
+        return [t.module.weight for t in self.tables if t in self.ordinary or self._forced(t) == "data_parallel"]
 
     @contextmanager
     def held_in_place(self, fused_too: bool = True) -> Iterator[None]:
@@ -92,13 +90,8 @@ class Sharding:
         self._unfuse(groups)
         steps = {table: [fused_step(*use) for use in groups[table]] for table in self.fused}
         may_replicate = not any(isinstance(o, SplitOptimizer) and o.separates_non_fused for o in optimizers)
-        needs = [
-            self._need(table, steps.get(table, []), bool(groups[table]), may_replicate)
-            for table in self.tables
-        ]
-        settled = all(
-            n.ordinary or (n.table.ranks is not None and n.table.placement.kind in n.kinds) for n in needs
-        )
+        needs = [self._need(table, steps.get(table, []), bool(groups[table]), may_replicate) for table in self.tables]
+        settled = all(n.ordinary or (n.table.ranks is not None and n.table.placement.kind in n.kinds) for n in needs)
         if settled and not optimizers:
             placements = {need.table: self._present_placement(need) for need in needs}
         else:
@@ -111,9 +104,7 @@ class Sharding:
         return list(self._rows.values())
 
     def _present_placement(self, need: Need) -> Placement:
-        everywhere = Placement.over(
-            "data_parallel", range(self.ranks.size), need.table.rows, need.table.width
-        )
+        everywhere = Placement.over("data_parallel", range(self.ranks.size), need.table.rows, need.table.width)
         return everywhere if need.ordinary else need.table.placement
 
     def _forced(self, table: ShardedTable) -> Kind | None:
@@ -123,9 +114,7 @@ class Sharding:
         return next((kind for kind in KINDS if kind == sharding), None)
 
     def _unfuse(self, groups: Mapping[ShardedTable, list[tuple[Optimizer, Group]]]) -> None:
-        obstacles = {
-            table: why for table in self.fused for use in groups[table] if (why := no_fused_form(*use))
-        }
+        obstacles = {table: why for table in self.fused for use in groups[table] if (why := no_fused_form(*use))}
         self.ordinary.update({table: f"{why} has no fused form" for table, why in obstacles.items()})
         if obstacles:
             rank_zero_warn(
@@ -205,9 +194,7 @@ class Sharding:
             if self.updates.serves(optimizers):
                 return
             self.updates.remove()
-        self.updates = FusedUpdates(
-            optimizers, self.fused, self.dispatcher.kernels, self.dispatcher.gradients
-        )
+        self.updates = FusedUpdates(optimizers, self.fused, self.dispatcher.kernels, self.dispatcher.gradients)
 
     def _attach(self) -> None:
         paths = {module: path for path, module in self._model.named_modules()}
@@ -221,11 +208,7 @@ class Sharding:
                 modules.attach(collection, collection_site, self.dispatcher)
         for table in self.fused:
             module = table.module
-            site = (
-                EmbeddingBagSite(table, module)
-                if isinstance(module, nn.EmbeddingBag)
-                else EmbeddingSite(table)
-            )
+            site = EmbeddingBagSite(table, module) if isinstance(module, nn.EmbeddingBag) else EmbeddingSite(table)
             if table not in in_collections:
                 self.dispatcher.lookups(site.form)
             modules.attach(module, site, self.dispatcher, table)

@@ -65,9 +65,7 @@ class CollectionSite(Site):
             )
         keys = features.keys()
         positions = None if keys == self._features else self._positions(keys)
-        bags = Bags(
-            as_ids(features.values(), keys), len(keys), features.offsets().long(), self._weights(features)
-        )
+        bags = Bags(as_ids(features.values(), keys), len(keys), features.offsets().long(), self._weights(features))
         if (len(bags.offsets) - 1) % len(keys):
             raise ValueError(
                 f"'{self.name}' got {len(bags.offsets) - 1} lengths for {len(keys)} features. Give every feature one "
@@ -105,9 +103,7 @@ class CollectionSite(Site):
         keys = features.keys()
         lengths = dict(zip(keys, features.lengths().view(len(keys), -1), strict=True))
         return {
-            output: JaggedTensor(
-                values, features[feature].values() if self._with_ids else None, lengths[feature]
-            )
+            output: JaggedTensor(values, features[feature].values() if self._with_ids else None, lengths[feature])
             for output, feature, values in zip(self._outputs, self._features, embeddings, strict=True)
         }
 
@@ -150,9 +146,7 @@ class EmbeddingBagSite(Site):
         kept = ids != self._module.padding_idx
         kept_before = nn.functional.pad(kept.cumsum(0), (1, 0))
         ids = ids[kept]
-        return form, Bags(
-            ids, 1, kept_before[bags.offsets], None if weights is None else weights[kept], [0, len(ids)]
-        )
+        return form, Bags(ids, 1, kept_before[bags.offsets], None if weights is None else weights[kept], [0, len(ids)])
 
     def _all_offsets(self, input: Tensor, offsets: Tensor | None) -> Tensor:
         if input.dim() == 2 and offsets is None:
@@ -163,11 +157,7 @@ class EmbeddingBagSite(Site):
                 "offsets. Give it 2-D ids alone, or 1-D ids with 1-D offsets."
             )
         offsets = offsets.long().contiguous()
-        return (
-            offsets
-            if self._module.include_last_offset
-            else nn.functional.pad(offsets, (0, 1), value=len(input))
-        )
+        return offsets if self._module.include_last_offset else nn.functional.pad(offsets, (0, 1), value=len(input))
 
     def output(self, embeddings: list[Tensor], *args: Any) -> Tensor:
         return embeddings[0].to(self._table.dtype)

@@ -134,9 +134,7 @@ class RecShardedStrategy(CheckpointingStrategy):
         if not in_backward:
             return
         # They become part of the first optimizer, and so get Lightning's accumulation, clipping and loss scaling.
-        taken = {
-            id(p) for optimizer in in_backward for group in optimizer.param_groups for p in group["params"]
-        }
+        taken = {id(p) for optimizer in in_backward for group in optimizer.param_groups for p in group["params"]}
         for optimizer in parts_of(self.optimizers):
             for group in optimizer.param_groups:
                 for parameter in [p for p in group["params"] if id(p) in taken]:

@@ -56,17 +56,13 @@ def direct_use_error(name: str) -> RuntimeError:
 
 
 def allocate(shape: tuple[int, int], dtype: torch.dtype, device: torch.device) -> Tensor:
-    return (
-        host.empty(shape, dtype) if device.type == "cpu" else torch.empty(shape, dtype=dtype, device=device)
-    )
+    return host.empty(shape, dtype) if device.type == "cpu" else torch.empty(shape, dtype=dtype, device=device)
 
 
 class ShardedTable:
     """Keeps the user's parameter object, so that optimizers and schedulers stay attached, and swaps its data."""
 
-    def __init__(
-        self, name: str, path: str, module: TableModule, initializer: Initializer, dtype: torch.dtype
-    ):
+    def __init__(self, name: str, path: str, module: TableModule, initializer: Initializer, dtype: torch.dtype):
         self.name = name
         self.path = path
         """The parameter's name in the model."""
@@ -116,9 +112,7 @@ class ShardedTable:
             if low < high or not self.local.weight.is_meta:
                 columns = read(start)[:, block.first_column : block.first_column + block.width]
                 if low < high:
-                    weight[low - block.first_row : high - block.first_row] = columns[
-                        low - start : high - start
-                    ]
+                    weight[low - block.first_row : high - block.first_row] = columns[low - start : high - start]
         return weight
 
     def _reader(self, ranks: Ranks, seed: int) -> Callable[[int], Tensor]:
@@ -174,10 +168,7 @@ class ShardedTable:
                 f"The weight of table '{self.name}' was replaced by another parameter while the table was fused. "
                 "Change its values with load_state_dict() instead."
             )
-        if (
-            type(self.parameter) is not ShardParameter
-            and self.parameter.data_ptr() != self.local.weight.data_ptr()
-        ):
+        if type(self.parameter) is not ShardParameter and self.parameter.data_ptr() != self.local.weight.data_ptr():
             self.parameter.data = self.local.weight.copy_(self.parameter.detach())
 
     def describe(self, local: Tensor) -> Tensor:
@@ -190,9 +181,7 @@ class ShardedTable:
 
         def metadata(block: Block) -> ShardMetadata:
             first_column, width = (block.first_column, block.width) if per_element else (0, local.shape[1])
-            return ShardMetadata(
-                [block.first_row, first_column], [block.rows, width], f"rank:{block.rank}/{device}"
-            )
+            return ShardMetadata([block.first_row, first_column], [block.rows, width], f"rank:{block.rank}/{device}")
 
         blocks = {block.rank: metadata(block) for block in self.placement.blocks if block.rows}
         size = torch.Size([self.rows, self.width if per_element else local.shape[1]])
@@ -212,12 +201,7 @@ class ShardedTable:
         if not rows:
             return self.local.weight.new_empty(0, width)
         for shard in tensor.local_shards():
-            if (*shard.metadata.shard_offsets, *shard.metadata.shard_sizes) == (
-                first_row,
-                first_column,
-                rows,
-                width,
-            ):
+            if (*shard.metadata.shard_offsets, *shard.metadata.shard_sizes) == (first_row, first_column, rows, width):
                 return shard.tensor
         raise ValueError(
             f"The state of table '{self.name}' is sharded under another plan. Pass a checkpoint as ckpt_path, which "

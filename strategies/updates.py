@@ -42,11 +42,7 @@ class FusedUpdates:
     """
 
     def __init__(
-        self,
-        optimizers: Sequence[Optimizer],
-        tables: Sequence[ShardedTable],
-        kernels: Kernels,
-        gradients: Gradients,
+        self, optimizers: Sequence[Optimizer], tables: Sequence[ShardedTable], kernels: Kernels, gradients: Gradients
     ) -> None:
         self._optimizers, self._tables = list(parts_of(optimizers)), tables
         self._table_of = {id(table.parameter): table for table in tables}
@@ -54,12 +50,8 @@ class FusedUpdates:
         self._hidden: list[tuple[Tensor, Tensor | None]] = []
         self._adopted: dict[tuple[Optimizer, ShardedTable, str], Tensor] = {}
         self._strays = self._unowned()
-        self._handles = [
-            optimizer.register_step_pre_hook(self._before_step) for optimizer in self._optimizers
-        ]
-        self._handles += [
-            optimizer.register_step_post_hook(self._after_step) for optimizer in self._optimizers
-        ]
+        self._handles = [optimizer.register_step_pre_hook(self._before_step) for optimizer in self._optimizers]
+        self._handles += [optimizer.register_step_post_hook(self._after_step) for optimizer in self._optimizers]
         for optimizer, group, table in uses(optimizers, tables):
             if table.parameter.requires_grad:
                 self.state(optimizer, group, table)
@@ -74,17 +66,13 @@ class FusedUpdates:
         for handle in self._handles:
             handle.remove()
 
-    def state(
-        self, optimizer: Optimizer, group: Group, table: ShardedTable, rule: Rule | None = None
-    ) -> list[Tensor]:
+    def state(self, optimizer: Optimizer, group: Group, table: ShardedTable, rule: Rule | None = None) -> list[Tensor]:
         """The table's state tensors. Makes those that are missing, and takes in those that someone else put there."""
         rule = fused_step(optimizer, group).rule if rule is None else rule
         state = optimizer.state[table.parameter]
         if not isinstance(state.get("step"), Tensor):
             taken = steps_taken(state)
-            state["step"] = (
-                taken if isinstance(optimizer, torch.optim.SparseAdam) else torch.tensor(float(taken))
-            )
+            state["step"] = taken if isinstance(optimizer, torch.optim.SparseAdam) else torch.tensor(float(taken))
         tensors = []
         for index, name in enumerate(STATE_NAMES[rule]):
             given = state.get(name)
@@ -108,11 +96,7 @@ class FusedUpdates:
             torch.float32,
             weight.device,
         )
-        return (
-            given.contiguous()
-            if given is not None and fits
-            else allocate(shape, torch.float32, weight.device)
-        )
+        return given.contiguous() if given is not None and fits else allocate(shape, torch.float32, weight.device)
 
     def _before_step(
         self, optimizer: Optimizer, args: tuple[Any, ...], kwargs: dict[str, Any]
@@ -158,12 +142,7 @@ class FusedUpdates:
             if grad_scale is not None:
                 for table in due:
                     self._gradients.scale(table, grad_scale.reciprocal())
-            steps = [
-                step
-                for group, tables in groups
-                if tables
-                for step in self._next_steps(optimizer, group, tables)
-            ]
+            steps = [step for group, tables in groups if tables for step in self._next_steps(optimizer, group, tables)]
             calls: dict[Kernel, list[tuple[Gradient, Step]]] = defaultdict(list)
             for table, gradient, step in zip(due, self._gradients.final(due), steps, strict=True):
                 if gradient.lookups:

@@ -78,11 +78,7 @@ class Watch:
         finally:
             self._decided.set()
         if self.standing.breach:
-            print(
-                f"[rank {self._ranks.rank}] The run is ending. {self.standing.breach}",
-                file=sys.stderr,
-                flush=True,
-            )
+            print(f"[rank {self._ranks.rank}] The run is ending. {self.standing.breach}", file=sys.stderr, flush=True)
             if not self._left.wait(_TO_NOTICE) and not (self._has_raised() and self._left.wait(_TO_CLEAN_UP)):
                 # No exception can reach a thread that is blocked in a collective.
                 os._exit(1)

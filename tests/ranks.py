@@ -19,9 +19,7 @@ import cloudpickle
 import torch
 
 _context = multiprocessing.get_context("forkserver")
-_context.set_forkserver_preload(
-    ["lightning_rec.strategies", "torch.distributed.checkpoint", "pytest", __name__]
-)
+_context.set_forkserver_preload(["lightning_rec.strategies", "torch.distributed.checkpoint", "pytest", __name__])
 
 
 @dataclass
@@ -80,9 +78,7 @@ class _Ranks:
             connection.send((dict(os.environ), cloudpickle.dumps(job)))
         while waiting := {end: rank for rank, (_, end) in enumerate(self.members) if rank not in results}:
             ready = multiprocessing.connection.wait(waiting, max(deadline - time.monotonic(), 0))
-            assert ready, (
-                f"ranks {list(waiting.values())} still run after {time_limit} s; the others gave {results}"
-            )
+            assert ready, f"ranks {list(waiting.values())} still run after {time_limit} s; the others gave {results}"
             for connection in ready:
                 rank = waiting[connection]
                 try:

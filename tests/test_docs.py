@@ -74,9 +74,7 @@ def test_links_lead_to_files_and_headings_that_exist(page):
         assert not anchor or anchor in [re.sub(r"[^\w -]", "", h).lower().replace(" ", "-") for h in headings]
 
 
-@pytest.mark.parametrize(
-    ("script", "below"), [("matrix_factorization", 1.0), ("deepfm", 0.5), ("sasrec", 0.8)]
-)
+@pytest.mark.parametrize(("script", "below"), [("matrix_factorization", 1.0), ("deepfm", 0.5), ("sasrec", 0.8)])
 def test_an_example_script_learns(script, below, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     # The scripts seed everything, which also sets variables.
@@ -88,6 +86,4 @@ def test_an_example_script_learns(script, below, tmp_path, monkeypatch):
 def test_the_split_optimizer_example_changes_the_groups_whose_rate_is_not_zero(tmp_path):
     command = [sys.executable, ROOT / "examples" / "split_optimizer.py", "--fused", "0.1", "--non-fused", "0"]
     result = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True, timeout=200)
-    assert result.stdout.count("Changed: {'fused': True, 'non-fused': False, 'dense': True}") == 2, (
-        result.stderr
-    )
+    assert result.stdout.count("Changed: {'fused': True, 'non-fused': False, 'dense': True}") == 2, result.stderr

@@ -45,9 +45,7 @@ class Toy(L.LightningModule):
     def __init__(self, optimizer=None, width=8, device=None, seed=0, **config):
         super().__init__()
         torch.manual_seed(seed)
-        self.optimizer = optimizer or (
-            lambda model: torch.optim.Adagrad(model.parameters(), lr=0.05, eps=1e-3)
-        )
+        self.optimizer = optimizer or (lambda model: torch.optim.Adagrad(model.parameters(), lr=0.05, eps=1e-3))
         self.dense = nn.Sequential(nn.Linear(9 * width, 8), nn.Tanh(), nn.Linear(8, 1))
         bag, sequence = partial(EmbeddingBagConfig, **config), partial(EmbeddingConfig, **config)
         self.bags = EmbeddingBagCollection(
@@ -62,10 +60,7 @@ class Toy(L.LightningModule):
             [bag(23, width, "weighted", feature_names=["w"])], is_weighted=True, device=device
         )
         self.sequences = EmbeddingCollection(
-            [
-                sequence(37, width, "history", feature_names=["s", "t"]),
-                sequence(9, width, "tiny", feature_names=["u"]),
-            ],
+            [sequence(37, width, "history", feature_names=["s", "t"]), sequence(9, width, "tiny", feature_names=["u"])],
             device=device,
         )
 
@@ -77,9 +72,7 @@ class Toy(L.LightningModule):
             # Weighted by position, so that rows in the wrong order show.
             position = torch.arange(len(values), device=values.device) - jagged.offsets()[sample]
             parts.append(
-                values.new_zeros(len(lengths), values.shape[1]).index_add(
-                    0, sample, values / (position + 1)[:, None]
-                )
+                values.new_zeros(len(lengths), values.shape[1]).index_add(0, sample, values / (position + 1)[:, None])
             )
         return self.dense(torch.cat(parts, dim=1)).squeeze(1)
 
@@ -111,9 +104,7 @@ def make_batch(seed, size=6, longest=3):
             for rows, n in zip(ROWS.values(), lengths, strict=True)
         ]
     )
-    features = KeyedJaggedTensor(
-        list(ROWS), ids, torch.rand(len(ids), generator=generator), lengths.flatten()
-    )
+    features = KeyedJaggedTensor(list(ROWS), ids, torch.rand(len(ids), generator=generator), lengths.flatten())
     return Batch(torch.randn(size, generator=generator), features)
 
 
@@ -140,9 +131,7 @@ def join(batches):
     ids, weights, lengths = (
         torch.cat([getattr(p, name)() for p in parts]) for name in ("values", "weights", "lengths")
     )
-    return Batch(
-        torch.cat([batch.labels for batch in batches]), KeyedJaggedTensor(list(ROWS), ids, weights, lengths)
-    )
+    return Batch(torch.cat([batch.labels for batch in batches]), KeyedJaggedTensor(list(ROWS), ids, weights, lengths))
 
 
 def this_rank(per_node=1):
@@ -251,14 +240,8 @@ class Reference:
         for group in optimizer.param_groups:
             for weight in group["params"]:
                 if lazy and weight in self.touched and weight.grad is not None:
-                    rest = torch.tensor(
-                        sorted(set(range(len(weight))) - self.touched[weight]), dtype=torch.int64
-                    )
-                    state = {
-                        k: v[rest]
-                        for k, v in optimizer.state[weight].items()
-                        if torch.is_tensor(v) and v.dim()
-                    }
+                    rest = torch.tensor(sorted(set(range(len(weight))) - self.touched[weight]), dtype=torch.int64)
+                    state = {k: v[rest] for k, v in optimizer.state[weight].items() if torch.is_tensor(v) and v.dim()}
                     kept.append((weight, rest, weight.detach()[rest], state, group))
         optimizer.step()
         for weight, rest, values, state, group in kept:

@@ -102,9 +102,7 @@ def check_update(
     mostly_rounding = (expected.high - expected.low).double().norm() > change.norm() / 2
     if change.count_nonzero() >= _ENOUGH_FOR_A_MEAN and not mostly_rounding:
         yield Check(
-            f"step size of {name}",
-            _number((excess * change).sum().abs() / change.square().sum()),
-            tolerance / 10,
+            f"step size of {name}", _number((excess * change).sum().abs() / change.square().sum()), tolerance / 10
         )
 
 

@@ -27,9 +27,7 @@ class RandomState:
     def __init__(self, device: torch.device) -> None:
         self._device = device
         self._python, self._numpy, self._cpu = random.getstate(), np.random.get_state(), torch.get_rng_state()
-        self._accelerator = (
-            None if device.type == "cpu" else torch.get_device_module(device).get_rng_state(device)
-        )
+        self._accelerator = None if device.type == "cpu" else torch.get_device_module(device).get_rng_state(device)
 
     def torch_matches(self, other: "RandomState") -> bool:
         pairs = (self._cpu, other._cpu), (self._accelerator, other._accelerator)
@@ -79,9 +77,7 @@ class _QuietTrainer:
         return getattr(self._trainer, name)
 
 
-def plain_copy(
-    model: LightningModule, weights: Mapping[Tensor, Tensor], shared: Sequence[Any]
-) -> LightningModule:
+def plain_copy(model: LightningModule, weights: Mapping[Tensor, Tensor], shared: Sequence[Any]) -> LightningModule:
     """The model as it would be unsharded and uncompiled, with the given parameters in place of its own."""
     trainer = model.trainer
     kept = [*shared, getattr(trainer, "datamodule", None), *trainer.loggers, *trainer.optimizers]
@@ -105,9 +101,7 @@ def plain_copy(
     twin.trainer = cast(Trainer, quiet)
     attributes = vars(twin)
     # `torch.compile(model)` leaves methods on the instance, which are bound to the run's model.
-    for name in [
-        name for name, value in attributes.items() if hasattr(type(twin), name) and _is_compiled(value)
-    ]:
+    for name in [name for name, value in attributes.items() if hasattr(type(twin), name) and _is_compiled(value)]:
         del attributes[name]
     attributes.update(dict.fromkeys(("log", "log_dict", "print"), _ignore))
     return twin
@@ -129,9 +123,7 @@ def copy_of_parameter(weight: nn.Parameter) -> nn.Parameter:
     return twin
 
 
-def plain_optimizer(
-    optimizer: Optimizer, weights: Mapping[Tensor, Tensor], state: dict[Tensor, Any]
-) -> Optimizer:
+def plain_optimizer(optimizer: Optimizer, weights: Mapping[Tensor, Tensor], state: dict[Tensor, Any]) -> Optimizer:
     """An optimizer of the same class and settings for other parameters, without the run's hooks."""
     twin = object.__new__(type(optimizer))
     for name, value in vars(optimizer).items():
@@ -139,16 +131,11 @@ def plain_optimizer(
             vars(twin)[name] = OrderedDict() if name.endswith("_hooks") else copy_of(value)
     twin.state = state  # type: ignore[assignment]
     if isinstance(twin, JoinedOptimizer):
-        twin.parts = [
-            plain_optimizer(part, weights, state) for part in cast(JoinedOptimizer, optimizer).parts
-        ]
+        twin.parts = [plain_optimizer(part, weights, state) for part in cast(JoinedOptimizer, optimizer).parts]
         twin.param_groups = [group for part in twin.parts for group in part.param_groups]
     else:
         twin.param_groups = [
-            {
-                name: [weights[p] for p in value] if name == "params" else copy_of(value)
-                for name, value in group.items()
-            }
+            {name: [weights[p] for p in value] if name == "params" else copy_of(value) for name, value in group.items()}
             for group in optimizer.param_groups
         ]
     return twin

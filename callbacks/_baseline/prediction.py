@@ -73,9 +73,7 @@ class Prediction:
             with twin.stopwatch.switched(True):
                 self._settings = self._finish_gradients()
             results = self._step(None, {})
-            self.expected = {
-                key: Expected(before, after, after, after) for key, (before, after) in results.items()
-            }
+            self.expected = {key: Expected(before, after, after, after) for key, (before, after) in results.items()}
             """By the parameter's name, and the name of the state, which is None for the weight."""
             # Adam and Adagrad move a weight by the sign of its gradient, even where the gradient is rounding
             # error.
@@ -113,17 +111,13 @@ class Prediction:
         grads = [slot.weight.grad for slot in self.slots if slot.weight.grad is not None]
         weights = {slot.source: slot.weight for slot in self.slots}
         # A parameter of a shared module has no copy, and no gradient either.
-        others = {
-            p: nn.Parameter(torch.empty(0)) for group in self._optimizer.param_groups for p in group["params"]
-        }
+        others = {p: nn.Parameter(torch.empty(0)) for group in self._optimizer.param_groups for p in group["params"]}
         optimizer = plain_optimizer(self._optimizer, others | weights, defaultdict(dict))
         model.trainer.optimizers = [optimizer]
         overflow = twin.loss_scale is not None and not all(_values(grad).isfinite().all() for grad in grads)
         model.on_after_backward()
         model.on_before_optimizer_step(optimizer)
-        model.configure_gradient_clipping(
-            optimizer, trainer.gradient_clip_val, trainer.gradient_clip_algorithm
-        )
+        model.configure_gradient_clipping(optimizer, trainer.gradient_clip_val, trainer.gradient_clip_algorithm)
         return None if overflow else optimizer
 
     def _spread(self, unclipped: Mapping[str, float], gradient_error: float) -> Mapping[str, float]:
@@ -141,9 +135,7 @@ class Prediction:
         self, error: Error | None, spread: Mapping[str, float]
     ) -> dict[tuple[str, str | None], tuple[Tensor, Tensor]]:
         """Each tensor before and after a step on copies, with that error of that size in each gradient."""
-        weights: dict[Tensor, Tensor] = {
-            slot.weight: nn.Parameter(slot.weight.detach().clone()) for slot in self.slots
-        }
+        weights: dict[Tensor, Tensor] = {slot.weight: nn.Parameter(slot.weight.detach().clone()) for slot in self.slots}
         state: dict[Tensor, Any] = defaultdict(dict)
         for slot in self.slots:
             weights[slot.weight].grad = _gradient(slot, error, spread.get(slot.name, 0.0))
@@ -163,9 +155,7 @@ class Prediction:
             for key, after in state[weight].items():
                 if _is_array(after):
                     before = (
-                        old[key].to_dense().clone()
-                        if _is_array(old.get(key))
-                        else torch.zeros_like(after.to_dense())
+                        old[key].to_dense().clone() if _is_array(old.get(key)) else torch.zeros_like(after.to_dense())
                     )
                     results[slot.name, key] = _kept(slot, before, after.to_dense())
         return results
@@ -187,9 +177,7 @@ def _follow_the_rule_of_rows(optimizer: Optimizer, tables: Mapping[Tensor, Slot]
             elif isinstance(optimizer, SGD) and not taken:
                 state.pop("momentum_buffer", None)
             elif isinstance(optimizer, Adagrad) and not state:
-                state.update(
-                    step=torch.tensor(0.0), sum=torch.full_like(weight, group["initial_accumulator_value"])
-                )
+                state.update(step=torch.tensor(0.0), sum=torch.full_like(weight, group["initial_accumulator_value"]))
             elif isinstance(optimizer, torch.optim.SparseAdam):
                 weight.grad = weight.grad.to_sparse(1)
     optimizer.param_groups = groups
@@ -209,11 +197,7 @@ def _gradient(slot: Slot, error: Error | None, size: float) -> Tensor | None:
         grad = grad.coalesce().clone()
         grad.values().copy_(error(grad.values(), size))
         return grad
-    return (
-        error(grad, size)
-        if slot.looked_up is None
-        else error(grad, size).where(slot.looked_up[:, None], grad)
-    )
+    return error(grad, size) if slot.looked_up is None else error(grad, size).where(slot.looked_up[:, None], grad)
 
 
 def _typical_size(slot: Slot) -> float:

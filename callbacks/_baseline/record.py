@@ -65,11 +65,7 @@ def _distance(old: Change, new: Change) -> float:
 
 def save(path: str, entries: Mapping[int, Entry]) -> None:
     steps = [
-        {
-            "step": step,
-            "loss": entry.loss,
-            "changes": {name: c._asdict() for name, c in entry.changes.items()},
-        }
+        {"step": step, "loss": entry.loss, "changes": {name: c._asdict() for name, c in entry.changes.items()}}
         for step, entry in entries.items()
     ]
     write_json(path, {"kind": KIND, "format": FORMAT, "steps": steps})

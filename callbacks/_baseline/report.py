@@ -61,9 +61,7 @@ def mismatch_message(result: StepResult) -> str:
 def metrics(result: StepResult) -> dict[str, float]:
     return {
         "baseline/loss": result.baseline_loss,
-        "baseline/error_over_tolerance": max(
-            check.severity for check in result.checks if check.tensor != BATCH
-        ),
+        "baseline/error_over_tolerance": max(check.severity for check in result.checks if check.tensor != BATCH),
         "baseline/passed": float(not result.failures),
         "baseline/run_step_ms": result.milliseconds,
         "baseline/step_ms": result.baseline_milliseconds,

@@ -10,14 +10,7 @@ from torch import Tensor
 from torch.optim import Optimizer
 
 from lightning_rec.callbacks._baseline import record
-from lightning_rec.callbacks._baseline.checks import (
-    Check,
-    Tolerances,
-    allowance,
-    check_outputs,
-    check_update,
-    worst,
-)
+from lightning_rec.callbacks._baseline.checks import Check, Tolerances, allowance, check_outputs, check_update, worst
 from lightning_rec.callbacks._baseline.prediction import Expected, Prediction, Slot
 from lightning_rec.callbacks._baseline.report import BATCH, StepResult
 from lightning_rec.callbacks._baseline.twin import Stopwatch, Twin, outputs_of, watching
@@ -59,10 +52,7 @@ class ComparedStep:
 
     def predict(self, optimizer: Optimizer) -> None:
         with self.stopwatch.switched(False):
-            self._prediction, self.predicted = (
-                Prediction(self._twin, optimizer, self._tolerances.output),
-                True,
-            )
+            self._prediction, self.predicted = (Prediction(self._twin, optimizer, self._tolerances.output), True)
 
     def compare(self, optimizer: Optimizer) -> None:
         prediction, self._prediction = self._prediction, None
@@ -72,9 +62,7 @@ class ComparedStep:
             for slot in prediction.slots:
                 name = f"rows of '{slot.name}'" if slot.table else f"'{slot.name}'"
                 weight, expected = slot.read(), prediction.expected[slot.name, None]
-                self._checks += check_update(
-                    name, weight, expected, slot.source.dtype, self._tolerances.update
-                )
+                self._checks += check_update(name, weight, expected, slot.source.dtype, self._tolerances.update)
                 for key, state in slot.read_state(optimizer).items():
                     if (slot.name, key) in prediction.expected:
                         self._checks += check_update(
@@ -115,7 +103,5 @@ def _loss(outputs: Mapping[str, list[Tensor]]) -> float:
 
 def _change(slot: Slot, weight: Tensor, expected: Expected) -> record.Change:
     change = weight.double() - expected.before
-    slack = torch.where(
-        change != 0, expected.high - expected.low + allowance(expected, slot.source.dtype), 0.0
-    )
+    slack = torch.where(change != 0, expected.high - expected.low + allowance(expected, slot.source.dtype), 0.0)
     return record.Change(record.sketch(change, slot.ids), float(slack.nan_to_num(0.0, 0.0, 0.0).norm()))

@@ -39,9 +39,7 @@ class _Withheld(ShardParameter):
 class RowTable:
     """Reads rows from the run's table, wherever they are, and looks them up with torch's own functions."""
 
-    def __init__(
-        self, name: str, module: TableModule, world: World, copied: bool, in_collection: bool
-    ) -> None:
+    def __init__(self, name: str, module: TableModule, world: World, copied: bool, in_collection: bool) -> None:
         attachment = attachment_of(module)
         self.name, self.module, self._world, self._copied = name, module, world, copied
         self._sharded = None if attachment is None else attachment.table
@@ -92,12 +90,7 @@ class RowTable:
         return rows, positions, int(torch.searchsorted(ids, padding)) if padded else None  # type: ignore[arg-type]
 
     def look_up(
-        self,
-        rows: Tensor,
-        positions: Tensor,
-        padding: int | None,
-        offsets: Tensor | None,
-        weights: Tensor | None,
+        self, rows: Tensor, positions: Tensor, padding: int | None, offsets: Tensor | None, weights: Tensor | None
     ) -> Tensor:
         module = self.module
         if isinstance(module, nn.Embedding):
@@ -123,9 +116,7 @@ class RowTable:
         self._lookups = []
         touched = self._world.union(torch.cat([self._earlier[:0], *(ids for ids, _ in lookups)]))
         size, padding = self.module.num_embeddings, self.module.padding_idx
-        anywhere = torch.randint(
-            max(size, 1), (min(size, _SAMPLED_ROWS),), generator=self._generator, device="cpu"
-        )
+        anywhere = torch.randint(max(size, 1), (min(size, _SAMPLED_ROWS),), generator=self._generator, device="cpu")
         earlier = self._earlier[:: len(self._earlier) // _SAMPLED_ROWS + 1]
         compared = torch.cat([touched, earlier, anywhere.to(touched.device)]).unique()
         self._earlier = touched
@@ -171,9 +162,7 @@ def _bytes(module: TableModule) -> int:
 
 
 def _rows_are_independent(module: TableModule, optimizers: Sequence[Optimizer]) -> bool:
-    stock = type(module).forward in (nn.Embedding.forward, nn.EmbeddingBag.forward) and "forward" not in vars(
-        module
-    )
+    stock = type(module).forward in (nn.Embedding.forward, nn.EmbeddingBag.forward) and "forward" not in vars(module)
     plain = stock and isinstance(module.weight, nn.Parameter) and not module.weight._backward_hooks
     if not plain or module.max_norm is not None or module.scale_grad_by_freq:
         return False

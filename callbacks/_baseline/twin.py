@@ -53,14 +53,10 @@ class Twin:
 
     model: LightningModule
 
-    def __init__(
-        self, run: LightningModule, tables: Sequence[RowTable], world: World, share: Sequence[str]
-    ) -> None:
+    def __init__(self, run: LightningModule, tables: Sequence[RowTable], world: World, share: Sequence[str]) -> None:
         self.run_model, self.world, self._share = run, world, share
         self.stopwatch = Stopwatch(world.device)
-        shared = {
-            part for value in self._shared() if isinstance(value, nn.Module) for part in value.modules()
-        }
+        shared = {part for value in self._shared() if isinstance(value, nn.Module) for part in value.modules()}
         self._private_modules = set(run.modules()) - shared
         self.tables = [table for table in tables if table.module not in shared]
         self.weights: dict[Tensor, Tensor] = {table.module.weight: table.stand_in() for table in self.tables}
@@ -70,9 +66,7 @@ class Twin:
                 if weight not in self.weights:
                     self.weights[weight] = copy_of_parameter(weight)
         scaler = getattr(run.trainer.precision_plugin, "scaler", None)
-        self.loss_scale: float | None = (
-            scaler.get_scale() if scaler is not None and scaler.is_enabled() else None
-        )
+        self.loss_scale: float | None = scaler.get_scale() if scaler is not None and scaler.is_enabled() else None
         self.draws_alike = True
 
     def _shared(self) -> list[Any]:
@@ -92,10 +86,7 @@ class Twin:
         """Forward and backward, with the random numbers that the run had."""
         trainer, after_run = self.run_model.trainer, RandomState(self.world.device)
         with self._random_state.replayed(), self.isolated(), self.stopwatch.switched(True):
-            with (
-                watching(self.model, watch_modules) as outputs,
-                trainer.precision_plugin.train_step_context(),
-            ):
+            with watching(self.model, watch_modules) as outputs, trainer.precision_plugin.train_step_context():
                 returned = self.model.training_step(*self._args)
             self.draws_alike &= after_run.torch_matches(RandomState(self.world.device))
             loss = returned.get("loss") if isinstance(returned, Mapping) else returned
@@ -117,11 +108,7 @@ class Twin:
             yield
 
     def _look_up(
-        self,
-        table: RowTable,
-        input: Tensor,
-        offsets: Tensor | None = None,
-        per_sample_weights: Tensor | None = None,
+        self, table: RowTable, input: Tensor, offsets: Tensor | None = None, per_sample_weights: Tensor | None = None
     ) -> Tensor:
         # A real baseline would have the rows at hand.
         with self.stopwatch.switched(False):

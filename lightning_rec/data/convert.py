@@ -61,9 +61,7 @@ class _Encoder:
         self.roles = roles
         self.decimal = decimal
         self.threads = threads
-        self.contents = Contents(
-            roles.label, [*roles.numeric], [*(roles.categorical or ())], [*roles.multi_valued]
-        )
+        self.contents = Contents(roles.label, [*roles.numeric], [*(roles.categorical or ())], [*roles.multi_valued])
         self.distinct = {name: DistinctCount() for name in (*self.contents.categorical, *roles.multi_valued)}
         self.bag_ids = Counter[str]()
 
@@ -135,9 +133,7 @@ class _Encoder:
         counts = self.contents.labels
         for place, (value, count) in enumerate(zip(values, np.bincount(places), strict=True)):
             if not value:
-                raise DataError(
-                    f"label {self._where(name, places == place)} is empty. Fill or remove the row."
-                )
+                raise DataError(f"label {self._where(name, places == place)} is empty. Fill or remove the row.")
             if value not in counts and len(counts) == 2:
                 seen = " and ".join(f"{known[:80]!r}" for known in counts)
                 raise DataError(

@@ -77,9 +77,7 @@ class Encoding:
         numeric, categorical, multi_valued = (
             dict(sorted(saved[role].items())) for role in ("numeric", "categorical", "multi_valued")
         )
-        return cls(
-            saved["label"], saved["classes"], numeric, categorical, multi_valued, saved["value_separator"]
-        )
+        return cls(saved["label"], saved["classes"], numeric, categorical, multi_valued, saved["value_separator"])
 
 
 def infer_encoding(
@@ -100,9 +98,7 @@ def infer_encoding(
     def tables(names: list[str]) -> dict[str, int]:
         # A column with no values at all, such as a trailing separator makes, needs no table.
         counts = {name: contents.distinct[name] for name in names if contents.distinct[name]}
-        return {
-            name: min(max(_ROWS_PER_VALUE * n, _MIN_TABLE_ROWS), max_table_rows) for name, n in counts.items()
-        }
+        return {name: min(max(_ROWS_PER_VALUE * n, _MIN_TABLE_ROWS), max_table_rows) for name, n in counts.items()}
 
     classes = _classes(roles.label, contents.labels, positive)
     categorical, multi_valued = tables(contents.categorical), tables(contents.multi_valued)

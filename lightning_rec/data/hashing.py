@@ -11,9 +11,7 @@ from numpy.typing import NDArray
 _M = np.uint64(0xC6A4A7935BD1E995)
 _R = np.uint64(47)
 
-_RESPELLED = (
-    r"^(?:\+\d+|-?0\d+|-0|[+-]?\d+\.0*|-?\d(?:\.\d+)?[eE][+-]\d\d?|(?i:true|false|nan))$"  # see canonical()
-)
+_RESPELLED = r"^(?:\+\d+|-?0\d+|-0|[+-]?\d+\.0*|-?\d(?:\.\d+)?[eE][+-]\d\d?|(?i:true|false|nan))$"  # see canonical()
 
 
 def canonical(cells: pa.Array) -> pa.Array:
@@ -28,9 +26,7 @@ def canonical(cells: pa.Array) -> pa.Array:
     odd = pc.match_substring_regex(cells, _RESPELLED)
     if not odd.true_count:
         return cells
-    return pc.replace_with_mask(
-        cells, odd, pa.array(map(_respell, cells.filter(odd).to_pylist()), pa.string())
-    )
+    return pc.replace_with_mask(cells, odd, pa.array(map(_respell, cells.filter(odd).to_pylist()), pa.string()))
 
 
 def _respell(cell: str) -> str:

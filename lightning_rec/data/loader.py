@@ -109,9 +109,7 @@ class Loader:
                 f"together. Raise it to {self.world_size} or more."
             )
         if len(self.rows) < self.world_size:
-            raise DataError(
-                f"{len(self.rows)} rows cannot be split among {self.world_size} ranks. Use fewer devices."
-            )
+            raise DataError(f"{len(self.rows)} rows cannot be split among {self.world_size} ranks. Use fewer devices.")
         self._build = BatchBuilder(self.store, self.encoding, self.labelled)
 
     def __len__(self) -> int:

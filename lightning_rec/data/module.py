@@ -80,9 +80,7 @@ class TabularData(LightningDataModule):
             if not 0 < value < 2**32:
                 raise DataError(f"--data.{name} is {value}. It must be from 1 to {2**32 - 1}.")
         if path is None and any((label, numeric, multi_valued, ignored, columns, val_path)):
-            raise DataError(
-                "Columns or a validation file were named, but no file to train on. Add --data.path."
-            )
+            raise DataError("Columns or a validation file were named, but no file to train on. Add --data.path.")
         self._path = None if path is None else Path(path).expanduser()
         self._val_path = None if val_path is None else Path(val_path).expanduser()
         self._cache = Path(cache_dir).expanduser() if cache_dir else default_cache()
@@ -171,9 +169,7 @@ class TabularData(LightningDataModule):
         return replace(roles, label=self._roles.label or roles.label)
 
     def _open(self, path: Path | None, roles: Roles) -> Store:
-        return open_store(
-            path or self._path or synthetic.click_log(self._cache), self._dialect, roles, self._cache
-        )
+        return open_store(path or self._path or synthetic.click_log(self._cache), self._dialect, roles, self._cache)
 
     def _split(self, store: Store) -> int:
         rows = store.contents.rows
@@ -182,29 +178,21 @@ class TabularData(LightningDataModule):
     def _training_rows(self, roles: Roles) -> tuple[Store, range]:
         store = self._open(None, roles)
         if not (rows := range(self._split(store))):
-            raise DataError(
-                f"None of the {store.contents.rows} rows is left to train on. Lower --data.val_fraction."
-            )
+            raise DataError(f"None of the {store.contents.rows} rows is left to train on. Lower --data.val_fraction.")
         return store, rows
 
     def _loader(self, store: Store, rows: range, seed: int | None = None, labelled: bool = True) -> Loader:
         trainer = self.trainer
         rank, world_size = (trainer.global_rank, trainer.world_size) if trainer else (0, 1)
         on_gpu = trainer is not None and trainer.strategy.root_device.type == "cuda"
-        return Loader(
-            store, self.encoding, rows, self.hparams["batch_size"], seed, rank, world_size, labelled, on_gpu
-        )
+        return Loader(store, self.encoding, rows, self.hparams["batch_size"], seed, rank, world_size, labelled, on_gpu)
 
     def _summary(self, loaders: dict[str, Loader]) -> str:
         encoding = self.encoding
         source = self._path or "a synthetic click log with a planted signal (give your own with --data.path)"
         split = ", ".join(f"{len(loader.rows):,} rows {verb}" for verb, loader in loaders.items())
         negative, positive = encoding.classes
-        lines = [
-            f"Data: {source}",
-            f"  {split}",
-            f"  label: {encoding.label} ({positive!r} is 1, {negative!r} is 0)",
-        ]
+        lines = [f"Data: {source}", f"  {split}", f"  label: {encoding.label} ({positive!r} is 1, {negative!r} is 0)"]
         for role in ("numeric", "categorical", "multi_valued"):
             if names := getattr(encoding, role):
                 lines.append(f"  {role}: {', '.join(names)}")

@@ -33,9 +33,7 @@ def decimal_mark(columns: Iterable[pa.Array], delimiter: str | None) -> str:
     if only_point or only_comma:
         return "," if only_comma > only_point else "."
     # Spreadsheets use semicolons where the decimal mark is a comma, so there 1.234 is in doubt too.
-    doubtful = cells.filter(
-        pc.and_(point, pc.match_substring_regex(cells, "[.,]" if delimiter == ";" else ","))
-    )
+    doubtful = cells.filter(pc.and_(point, pc.match_substring_regex(cells, "[.,]" if delimiter == ";" else ",")))
     if len(doubtful):
         raise DataError(
             f"the number {doubtful[0].as_py()!r} has either a decimal mark or a thousands separator. "

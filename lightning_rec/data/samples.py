@@ -55,9 +55,7 @@ def _collate(samples: Sequence[Any], features: Sequence[str], weights: Mapping[s
     sparse = _jagged(samples, features, weights)
     others = [key for key in first if key not in (*features, *weights.values())]
     if _SPARSE in others:
-        raise ValueError(
-            f"The sample has a key {_SPARSE!r}, which is where its features go. Rename that key."
-        )
+        raise ValueError(f"The sample has a key {_SPARSE!r}, which is where its features go. Rename that key.")
     rest = {key: default_collate([sample[key] for sample in samples]) for key in others}
     return {**rest, _SPARSE: sparse} if rest else sparse
 
@@ -69,9 +67,7 @@ def _bags(samples: Sequence[Mapping[str, Any]], key: str) -> list[NDArray[Any]]:
             raise KeyError(f"A sample has no {key!r}, only {list(sample)}. Give None or [] for an empty bag.")
         bag = np.asarray(() if sample[key] is None else sample[key])
         if bag.ndim > 1:
-            raise ValueError(
-                f"{key!r} has shape {bag.shape} in a sample. It must be one value or a flat sequence."
-            )
+            raise ValueError(f"{key!r} has shape {bag.shape} in a sample. It must be one value or a flat sequence.")
         bags.append(bag.reshape(-1))
     return bags
 

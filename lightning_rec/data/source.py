@@ -230,8 +230,7 @@ def _check_shape(batch: pa.RecordBatch, width: int, delimiter: str, rows_before:
     for column in batch.columns[:width]:
         if (np.frombuffer(column.buffers()[2] or b"", np.uint8) == ord("\n")).any():
             swallowed = pc.and_(
-                pc.match_substring(column, "\n"),
-                pc.greater_equal(pc.count_substring(column, "\t"), width - 1),
+                pc.match_substring(column, "\n"), pc.greater_equal(pc.count_substring(column, "\t"), width - 1)
             )
             if swallowed.true_count:
                 raise DataError(

@@ -85,14 +85,10 @@ def read(path: Path) -> Iterator[Contents]:
 
 
 def _contents(archive: zipfile.ZipFile) -> Contents:
-    if any(
-        info.flag_bits & _ENCRYPTED or info.compress_type != zipfile.ZIP_STORED for info in archive.infolist()
-    ):
+    if any(info.flag_bits & _ENCRYPTED or info.compress_type != zipfile.ZIP_STORED for info in archive.infolist()):
         raise ValueError("it is encrypted or compressed")
     if "manifest.json" not in archive.namelist():
-        raise ExportError(
-            "it has no manifest.json. A checkpoint must go through `lightning-rec export` first"
-        )
+        raise ExportError("it has no manifest.json. A checkpoint must go through `lightning-rec export` first")
     header: dict[str, Any] = json.loads(archive.read("manifest.json"))
     if header["format"] != FORMAT:
         raise ValueError(f"its format is {header['format']!r}")
@@ -109,9 +105,7 @@ def _contents(archive: zipfile.ZipFile) -> Contents:
 
     def read_table(index: int) -> Tensor:
         table = manifest.tables[index]
-        return _read_tensor(
-            archive, f"tables/{index}", torch.uint8, [table.rows, row_bytes(table.dim, table.dtype)]
-        )
+        return _read_tensor(archive, f"tables/{index}", torch.uint8, [table.rows, row_bytes(table.dim, table.dtype)])
 
     return Contents(manifest, json.loads(archive.read("graph.json")), constants, read_table)
 

@@ -67,9 +67,7 @@ class Batcher:
     def _serve(self) -> None:
         while batch := self._next_batch():
             wanted = [waiting for waiting in batch if waiting.future.set_running_or_notify_cancel()]
-            for waiting, result in zip(
-                wanted, self._run([waiting.request for waiting in wanted]), strict=True
-            ):
+            for waiting, result in zip(wanted, self._run([waiting.request for waiting in wanted]), strict=True):
                 if isinstance(result, Exception):
                     waiting.future.set_exception(result)
                 else:

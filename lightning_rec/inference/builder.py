@@ -23,9 +23,7 @@ class Builder:
         # The name becomes a parameter in generated source, and comes from a file.
         identifier = f"{re.sub(r'[^A-Za-z0-9]+', '_', name).strip('_')}_{len(self._inputs)}"
         with self.graph.inserting_after(self._inputs[-1]) if self._inputs else self.graph.inserting_before():
-            self._inputs.append(
-                self.graph.placeholder(identifier if name[:1].isalpha() else f"_{identifier}")
-            )
+            self._inputs.append(self.graph.placeholder(identifier if name[:1].isalpha() else f"_{identifier}"))
         return fx.Proxy(self._inputs[-1], self._tracer)
 
     def constant(self, tensor: Tensor) -> Value:

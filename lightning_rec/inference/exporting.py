@@ -59,9 +59,7 @@ def export(
     state = model.state_dict()
     sharded = {key: value for key, value in state.items() if isinstance(value, ShardedTensor)}
     team = Team(sharded=bool(sharded))
-    job = team.each(
-        lambda: _Job(model, tuple(as_request(example_args)), Path(path), table_dtype, shards, metadata)
-    )
+    job = team.each(lambda: _Job(model, tuple(as_request(example_args)), Path(path), table_dtype, shards, metadata))
     with evaluating(model):
         expected = team.each(job.run_example)
         with unsharded(model, sharded):
@@ -95,9 +93,7 @@ class _Job:
         if path.is_dir():
             raise IsADirectoryError(f"'{path}' is a folder, but an export is one file. Give the file's name.")
         if empty := [name for name, parameter in model.named_parameters() if parameter.is_meta]:
-            raise ExportError(
-                f"'{empty[0]}' is on the meta device and has no values. Train or load the model first."
-            )
+            raise ExportError(f"'{empty[0]}' is on the meta device and has no values. Train or load the model first.")
         self._model, self._example, self._path = model, example, path
         self._table_dtype, self._shards = table_dtype, shards
         self._metadata = json.loads(json.dumps(dict(metadata or {})))
@@ -109,9 +105,7 @@ class _Job:
         try:
             return self._model(*_copied(self._example))
         except Exception as error:
-            raise ExportError(
-                f"The model itself fails on the example: {type(error).__name__}: {error}"
-            ) from error
+            raise ExportError(f"The model itself fails on the example: {type(error).__name__}: {error}") from error
 
     def trace(self) -> list[str]:
         """Return the names of the tables whose values are needed."""
@@ -141,18 +135,13 @@ class _Job:
             self._metadata,
         )
         constants = {
-            name: tensor.detach().to("cpu", copy=True).contiguous()
-            for name, tensor in traced.constants.items()
+            name: tensor.detach().to("cpu", copy=True).contiguous() for name, tensor in traced.constants.items()
         }
-        contents = archive.Contents(
-            manifest, json.loads(json.dumps(traced.graph)), constants, lambda i: tables[i][1]
-        )
+        contents = archive.Contents(manifest, json.loads(json.dumps(traced.graph)), constants, lambda i: tables[i][1])
         manifest = self._verify(contents, expected)
         archive.write(self._path, replace(contents, manifest=manifest))
         if manifest.unmergeable:
-            warnings.warn(
-                f"Requests to '{self._path}' will run one by one: {manifest.unmergeable}.", stacklevel=2
-            )
+            warnings.warn(f"Requests to '{self._path}' will run one by one: {manifest.unmergeable}.", stacklevel=2)
         return manifest.describe()
 
     def _verify(self, contents: archive.Contents, expected: Any) -> Manifest:
@@ -164,13 +153,9 @@ class _Job:
 
         # Quantized tables are held to the same tolerance, against the eager model on the stored rows.
         exact = not any(table.max_error for table in manifest.tables)
-        verifier.require_equal(
-            self._example, expected if exact else self._eager(*self._example), "the example"
-        )
+        verifier.require_equal(self._example, expected if exact else self._eager(*self._example), "the example")
         if versions != [tensor._version for tensor in contents.constants.values()]:
-            raise ExportError(
-                "The model changes its own weights or buffers in eval mode, which an export cannot."
-            )
+            raise ExportError("The model changes its own weights or buffers in eval mode, which an export cannot.")
         requests = verifier.require_equal_on_probes(probes(self._example, self._inputs), self._eager)
         return replace(
             manifest,

@@ -23,10 +23,7 @@ StoredNode = dict[str, Any]
 _SIZE_ARITHMETIC: dict[str, Callable[..., Any]] = {
     f"python.{name}": getattr(module, name)
     for module, names in (
-        (
-            operator,
-            "getitem add sub mul truediv floordiv mod pow neg pos abs eq ne lt le gt ge and_ or_ not_",
-        ),
+        (operator, "getitem add sub mul truediv floordiv mod pow neg pos abs eq ne lt le gt ge and_ or_ not_"),
         (math, "floor ceil trunc sqrt"),
         (torch, "sym_int sym_float sym_min sym_max sym_not sym_ite sym_sum"),
     )
@@ -36,10 +33,7 @@ _NAMES = {function: name for name, function in _SIZE_ARITHMETIC.items()} | {torc
 _REACH_OUTSIDE = frozenset({"aten::from_file", "aten::_print"})
 _TORCH_VALUES = {
     **DTYPES,
-    **{
-        name: getattr(torch, name)
-        for name in ("strided", "contiguous_format", "preserve_format", "channels_last")
-    },
+    **{name: getattr(torch, name) for name in ("strided", "contiguous_format", "preserve_format", "channels_last")},
 }
 
 
@@ -80,10 +74,7 @@ def encode(value: Any, refer: Callable[[fx.Node], dict[str, Any]]) -> Any:
         return value
     if isinstance(value, torch.device):
         return {"device": None}
-    if (
-        isinstance(value, torch.dtype | torch.layout | torch.memory_format)
-        and dtype_name(value) in _TORCH_VALUES
-    ):
+    if isinstance(value, torch.dtype | torch.layout | torch.memory_format) and dtype_name(value) in _TORCH_VALUES:
         return {"torch": dtype_name(value)}
     raise ExportError(f"The model passes {value!r} to an operator, and an export cannot hold such a value.")
 

@@ -39,11 +39,7 @@ class Store:
     """The rows of all tables, laid out for the kernel on each shard's device."""
 
     def __init__(
-        self,
-        tables: Sequence[Table],
-        read: Callable[[int], Tensor],
-        shards: int,
-        devices: Sequence[torch.device],
+        self, tables: Sequence[Table], read: Callable[[int], Tensor], shards: int, devices: Sequence[torch.device]
     ) -> None:
         self.tables = tables
         self.devices = [devices[shard % len(devices)] for shard in range(shards)]
@@ -120,9 +116,7 @@ class Lookups:
     builder: Builder
     store: Store
 
-    def select(
-        self, lengths: Value, ids: Value, weights: Value | None, keys: list[str], features: list[int]
-    ) -> Bags:
+    def select(self, lengths: Value, ids: Value, weights: Value | None, keys: list[str], features: list[int]) -> Bags:
         """The bags of some features, in the given order."""
         if features == list(range(len(keys))):
             return Bags(lengths, ids, weights)
@@ -146,14 +140,7 @@ class Lookups:
             return Buckets(Bags(lengths, ids, weights))
         blocks = self._constant([block_rows(table, self._shards) for table in described])
         split = fbgemm.block_bucketize_sparse_features_inference(
-            lengths.flatten(),
-            ids,
-            False,
-            sequence,
-            blocks,
-            self._shards,
-            weights,
-            return_bucket_mapping=sequence,
+            lengths.flatten(), ids, False, sequence, blocks, self._shards, weights, return_bucket_mapping=sequence
         )
         lengths = split[0].view(self._shards * len(tables), -1)
         bags = Bags(lengths, split[1], None if weights is None else split[2])
@@ -259,9 +246,7 @@ class Lookups:
                 )
             )
         # Results come home only after every device has been given its work.
-        return [
-            moved(result, device, home) for result, device in zip(results, self.store.devices, strict=True)
-        ]
+        return [moved(result, device, home) for result, device in zip(results, self.store.devices, strict=True)]
 
     def _without_padding(self, result: Value, tables: list[int]) -> Value:
         widths = [self.store.width(table) for table in tables]

@@ -103,9 +103,7 @@ class Manifest:
             ]
             headers = ["Table", "Rows", "Width", "Type", "Bytes", "In fp32", "Max error", "Relative error"]
             sections.append(tabulate(rows, headers, floatfmt=".2g", intfmt=",", disable_numparse=[0]))
-        notes = [
-            f"Table '{name}' is an ordinary tensor: {why}." for name, why in self.ordinary_tables.items()
-        ]
+        notes = [f"Table '{name}' is an ordinary tensor: {why}." for name, why in self.ordinary_tables.items()]
         notes += [
             f"Row shards: {self.shards}.",
             f"Largest difference from the eager model on the example: {self.output_error:.2g}.",

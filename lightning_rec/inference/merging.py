@@ -47,9 +47,7 @@ class Merger:
         merged: dict[str, Value] = {}
         for item in inputs:
             merged |= _join(builder, item)
-        self.graph = builder.finish(
-            {k: v if device.type == "cpu" else v.to(device) for k, v in merged.items()}
-        )
+        self.graph = builder.finish({k: v if device.type == "cpu" else v.to(device) for k, v in merged.items()})
 
     def __call__(self, requests: Sequence[Request]) -> Merged:
         self._check_arity(requests)
@@ -141,8 +139,7 @@ def _first_sizes(item: Input, tensors: Sequence[Tensor]) -> list[int]:
     # One is enough, since tensors whose other sizes differ cannot be joined.
     shape = tensors[0].shape
     if len(shape) != len(item.shape) or any(
-        isinstance(expected, int) and size != expected
-        for size, expected in zip(shape, item.shape, strict=True)
+        isinstance(expected, int) and size != expected for size, expected in zip(shape, item.shape, strict=True)
     ):
         raise ValueError(f"'{item.name}' has shape {list(shape)}, but the model takes {item.describe()}.")
     # Asking a tensor for its shape takes three times as long as asking for its number of values.
@@ -238,9 +235,7 @@ def _join_features(
     }
 
 
-def _join_offsets(
-    builder: Builder, item: Input, local: Value, sample_starts: Value, id_starts: Value
-) -> Value:
+def _join_offsets(builder: Builder, item: Input, local: Value, sample_starts: Value, id_starts: Value) -> Value:
     """Shift each request's offsets by the ids before it."""
     # A last offset is first checked as the start of one more bag, which must then turn out empty.
     bag_starts = sample_starts

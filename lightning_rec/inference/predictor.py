@@ -51,9 +51,7 @@ def load(
         raise ValueError(f"devices must be the CPU or CUDA devices, and not both, but is {devices!r}.")
     with archive.read(Path(path)) as contents:
         program = Program(contents, places)
-    return Predictor(
-        program, Batcher(program.run, max_batch_size, max_wait, max_queue), max_batch_size, max_ids
-    )
+    return Predictor(program, Batcher(program.run, max_batch_size, max_wait, max_queue), max_batch_size, max_ids)
 
 
 class Predictor:

@@ -49,12 +49,8 @@ class Program:
         self._store = Store(manifest.tables, contents.read_table, manifest.shards, devices)
         self._constants = {name: tensor.to(devices[0]) for name, tensor in contents.constants.items()}
         self._rebuild = result_builder(manifest.result)
-        self._sites = {
-            i: node for i, node in enumerate(self._stored["nodes"]) if takes_features_directly(node)
-        }
-        self._layout = (
-            f"{manifest.shards} shards of tables of {[table.rows for table in manifest.tables]} rows"
-        )
+        self._sites = {i: node for i, node in enumerate(self._stored["nodes"]) if takes_features_directly(node)}
+        self._layout = f"{manifest.shards} shards of tables of {[table.rows for table in manifest.tables]} rows"
 
         expansion = self._expansion()
         for item in manifest.inputs:
@@ -79,11 +75,7 @@ class Program:
             route, arguments = self._route(request)
             groups[route is self.plain, route.merger.kind(arguments)].append(index)
         half = len(requests) // 2
-        parts = (
-            list(groups.values())
-            if len(groups) > 1
-            else [list(range(half)), list(range(half, len(requests)))]
-        )
+        parts = list(groups.values()) if len(groups) > 1 else [list(range(half)), list(range(half, len(requests)))]
         results: list[Any] = [None] * len(requests)
         for part in parts:
             for index, result in zip(part, self.run([requests[index] for index in part]), strict=True):
@@ -108,9 +100,7 @@ class Program:
 
     def measure(self, request: Any) -> tuple[int, int]:
         """A request's number of samples and of ids."""
-        return self.plain.merger.measure(
-            request.args if isinstance(request, Bucketized) else as_request(request)
-        )
+        return self.plain.merger.measure(request.args if isinstance(request, Bucketized) else as_request(request))
 
     def bucketize(self, args: tuple[Any, ...]) -> Bucketized:
         graph, names = self._bucketizer
@@ -144,9 +134,7 @@ class Program:
         else:
             keys = next(item.keys for item in self.manifest.inputs if item.name == output.run)
             lengths = merged.tensors[f"{output.run}.lengths"][keys.index(output.feature)].cpu()
-            sizes = (
-                torch.ops.fbgemm.asynchronous_complete_cumsum(lengths)[starts(merged.samples)].diff().tolist()
-            )
+            sizes = torch.ops.fbgemm.asynchronous_complete_cumsum(lengths)[starts(merged.samples)].diff().tolist()
         shares: list[Tensor] = torch.ops.aten.split_with_sizes_copy.default(tensor, sizes, output.dim)
         return shares
 
@@ -190,15 +178,11 @@ class Program:
         graph = expansion.lookups.builder.finish(expansion.run(self._stored, ready))
 
         def still_needed(item: Input) -> Input:
-            kept = {
-                k: v for k, v in item.dtypes.items() if k in expansion.inputs or k == f"{item.name}.lengths"
-            }
+            kept = {k: v for k, v in item.dtypes.items() if k in expansion.inputs or k == f"{item.name}.lengths"}
             return replace(item, dtypes=kept) if item.role == "features" else item
 
         inputs = [*extra, *map(still_needed, manifest.inputs)]
-        return Route(
-            self._merger([*manifest.arguments, "layout", "buckets"], inputs), graph, list(expansion.inputs)
-        )
+        return Route(self._merger([*manifest.arguments, "layout", "buckets"], inputs), graph, list(expansion.inputs))
 
 
 def _numbered(count: int) -> list[str]:

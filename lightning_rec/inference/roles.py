@@ -68,9 +68,7 @@ class _BagWatcher(RowsFrom):
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if func is F.embedding_bag and kwargs["offsets"] is not None:
-            self._note(
-                args[0], kwargs["offsets"], kwargs["per_sample_weights"], kwargs["include_last_offset"]
-            )
+            self._note(args[0], kwargs["offsets"], kwargs["per_sample_weights"], kwargs["include_last_offset"])
         result = super().__torch_function__(func, types, args, kwargs)
         sources = self._sources_of(args, kwargs)
         for tensor in tree_leaves(args[0] if func is Tensor.__setitem__ else result):
@@ -104,16 +102,12 @@ class _BagWatcher(RowsFrom):
             if name not in dividers and self._inputs[name].shape[:1] == ids.shape
         ]
         if dividers and entries:
-            run = next(
-                (self.found[name]["run"] for name in (*dividers, *entries) if name in self.found), entries[0]
-            )
+            run = next((self.found[name]["run"] for name in (*dividers, *entries) if name in self.found), entries[0])
             roles = {name: {"role": "entries"} for name in entries} | dividers
             self.found |= {name: {**role, "run": run} for name, role in roles.items()}
 
 
-def assign_roles(
-    model: nn.Module, example: Sequence[Any], inputs: list[Input]
-) -> tuple[list[Input], str | None]:
+def assign_roles(model: nn.Module, example: Sequence[Any], inputs: list[Input]) -> tuple[list[Input], str | None]:
     """Return the inputs with their roles, and why requests cannot be merged, if the inputs show it."""
     # Copies, so that one tensor given as two arguments counts as two.
     tensors = {item.name: value_of(item, example).clone() for item in inputs if item.role == "samples"}
@@ -121,15 +115,11 @@ def assign_roles(
         model(*replace_leaves(tuple(example), {i.path: tensors[i.name] for i in inputs if i.name in tensors}))
     inputs = [replace(item, **watcher.found.get(item.name, {})) for item in inputs]
 
-    counts = {
-        item.name: sample_count(item, example) for item in inputs if item.role not in ("entries", "constant")
-    }
+    counts = {item.name: sample_count(item, example) for item in inputs if item.role not in ("entries", "constant")}
     if not counts:
         raise ExportError("The example holds no tensor. Pass the arguments of forward() as a tuple.")
     if 0 in counts.values():
-        raise ExportError(
-            "The example holds no sample. Pass a real batch, at best of several different samples."
-        )
+        raise ExportError("The example holds no sample. Pass a real batch, at best of several different samples.")
     if len(set(counts.values())) == 1 and None not in counts.values():
         return inputs, None
     sizes = ", ".join(f"{'none' if count is None else count} for '{name}'" for name, count in counts.items())

@@ -25,19 +25,14 @@ _BATCH = sympy.Symbol("batch", integer=True, positive=True)
 
 def _shape(node: fx.Node) -> list[Any]:
     return [
-        size.node.expr if isinstance(size, torch.SymInt) else sympy.Integer(size)
-        for size in node.meta["val"].shape
+        size.node.expr if isinstance(size, torch.SymInt) else sympy.Integer(size) for size in node.meta["val"].shape
     ]
 
 
 def place_of(node: fx.Node) -> str:
     """Where in the user's code a node was made, as the end of a sentence."""
     frames = re.findall(r'File "(.+)", line (\d+)', node.meta.get("stack_trace") or "")
-    own = [
-        f" at {file}:{line}"
-        for file, line in frames
-        if not re.search("/(torch|lightning_rec/inference)/", file)
-    ]
+    own = [f" at {file}:{line}" for file, line in frames if not re.search("/(torch|lightning_rec/inference)/", file)]
     return own[-1] if own else ""
 
 
@@ -101,9 +96,7 @@ class Sizes:
     def settle_inputs(self) -> list[Input]:
         """Return the inputs that the graph needs, and make it assert what was assumed of their sizes."""
         needed = {
-            name
-            for name, node in self._given.items()
-            if any(u.target is not aten.sym_size.int for u in node.users)
+            name for name, node in self._given.items() if any(u.target is not aten.sym_size.int for u in node.users)
         }
         sources: dict[Any, tuple[str, int]] = {}
         # Labels and the like are dropped, even if the trace happened to read the batch size from them.
@@ -160,14 +153,9 @@ class Sizes:
 
         roles = {name: item for item in self._inputs for name in item.dtypes}
         labels = {symbol: sympy.Symbol(f"{name}.shape[{dim}]") for symbol, (name, dim) in places.items()}
-        meanings = {
-            symbol: self._role_size(roles[name], name, dim) or symbol
-            for symbol, (name, dim) in places.items()
-        }
+        meanings = {symbol: self._role_size(roles[name], name, dim) or symbol for symbol, (name, dim) in places.items()}
         tracer = fx.proxy.GraphAppendingTracer(self._graph)
-        with self._graph.inserting_before(
-            next(node for node in self._graph.nodes if node.op != "placeholder")
-        ):
+        with self._graph.inserting_before(next(node for node in self._graph.nodes if node.op != "placeholder")):
             for test in dict.fromkeys(assumed):
                 if test is sympy.true or _avoids_0_or_1(test) or not test.free_symbols <= places.keys():
                     continue
@@ -175,9 +163,7 @@ class Sizes:
                 if self._grows(test.xreplace(meanings)):
                     self._obstacles.append(f"the model needs {text}, which merging could change")
                 values = {
-                    symbol: fx.Proxy(
-                        self._graph.call_function(aten.sym_size.int, (self._given[name], dim)), tracer
-                    )
+                    symbol: fx.Proxy(self._graph.call_function(aten.sym_size.int, (self._given[name], dim)), tracer)
                     for symbol, (name, dim) in places.items()
                     if symbol in test.free_symbols
                 }
@@ -191,11 +177,7 @@ class Sizes:
             return _BATCH if name == f"{item.name}.lengths" else self._run(item.name, "all features")
         if dim or item.role == "whole":
             return None
-        return (
-            self._run(item.run or "", None)
-            if item.role == "entries"
-            else _BATCH + int(item.include_last_offset)
-        )
+        return self._run(item.run or "", None) if item.role == "entries" else _BATCH + int(item.include_last_offset)
 
     def _grows(self, size: Any) -> bool:
         """Whether a size changes when requests are merged."""

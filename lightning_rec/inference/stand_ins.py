@@ -25,23 +25,17 @@ from lightning_rec.inference.views import disguised
 _BAGS = "Tensor lengths, Tensor ids, Tensor? weights, str[] keys, int[] features"
 torch.library.define("lightning_rec_trace::select", f"({_BAGS}) -> Tensor[]")
 torch.library.define("lightning_rec_trace::pooled", f"({_BAGS}, Tensor[] tables, bool[] means) -> Tensor")
-torch.library.define(
-    "lightning_rec_trace::sequence", f"({_BAGS}, Tensor[] tables, SymInt[] counts) -> Tensor[]"
-)
+torch.library.define("lightning_rec_trace::sequence", f"({_BAGS}, Tensor[] tables, SymInt[] counts) -> Tensor[]")
 ops = torch.ops.lightning_rec_trace
 
 
-def _select(
-    lengths: Tensor, ids: Tensor, weights: Tensor | None, keys: Any, features: list[int]
-) -> list[Tensor]:
+def _select(lengths: Tensor, ids: Tensor, weights: Tensor | None, keys: Any, features: list[int]) -> list[Tensor]:
     count = torch.library.get_ctx().new_dynamic_size()
     per_id = [tensor.new_empty(count) for tensor in (ids, weights) if tensor is not None]
     return [lengths.new_empty(len(features), lengths.shape[1]), *per_id]
 
 
-def _pooled(
-    lengths: Tensor, ids: Any, weights: Any, keys: Any, features: Any, tables: Any, means: Any
-) -> Tensor:
+def _pooled(lengths: Tensor, ids: Any, weights: Any, keys: Any, features: Any, tables: Any, means: Any) -> Tensor:
     return lengths.new_empty(lengths.shape[1], sum(table.shape[1] for table in tables), dtype=torch.float32)
 
 
@@ -66,9 +60,7 @@ class _Source:
     def select(self, features: Sequence[int]) -> tuple[Tensor, Tensor, Tensor | None]:
         # Asked once, so that the trace knows all tensors of one feature to have the same number of rows.
         if tuple(features) not in self._selected:
-            self._selected[tuple(features)] = ops.select(
-                self.lengths, self.ids, self.weights, self.keys, features
-            )
+            self._selected[tuple(features)] = ops.select(self.lengths, self.ids, self.weights, self.keys, features)
         lengths, ids, *weights = self._selected[tuple(features)]
         return lengths, ids, weights[0] if weights else None
 
@@ -86,9 +78,7 @@ class TracedFeatures(KeyedJaggedTensor):  # type: ignore[misc]
         super().__init__(keys, ids, weights, lengths.reshape(-1), stride=lengths.shape[1])
 
     @classmethod
-    def from_tensors(
-        cls, keys: list[str], lengths: Tensor, ids: Tensor, weights: Tensor | None = None
-    ) -> Any:
+    def from_tensors(cls, keys: list[str], lengths: Tensor, ids: Tensor, weights: Tensor | None = None) -> Any:
         return cls(_Source(list(keys), lengths, ids, weights))
 
     def place_of(self, key: str) -> int:
@@ -195,11 +185,7 @@ class _Encoder(nn.TransformerEncoder):
         return super().forward(src, mask, src_key_padding_mask, bool(is_causal))
 
 
-_STAND_INS = {
-    EmbeddingBagCollection: _Pooled,
-    EmbeddingCollection: _Sequence,
-    nn.TransformerEncoder: _Encoder,
-}
+_STAND_INS = {EmbeddingBagCollection: _Pooled, EmbeddingCollection: _Sequence, nn.TransformerEncoder: _Encoder}
 
 
 @contextmanager

@@ -92,8 +92,7 @@ def flatten_result(value: Any, tensors: dict[str, Tensor], name: str = "result")
             "JaggedTensors or KeyedTensors, alone or in tuples, lists, dataclasses or dicts with text keys."
         )
     template["items"] = [
-        [step, flatten_result(child, tensors, _child_name(name, value, step))]
-        for step, child in children.items()
+        [step, flatten_result(child, tensors, _child_name(name, value, step))] for step, child in children.items()
     ]
     return template
 

@@ -75,22 +75,15 @@ def trace(model: nn.Module, example: Sequence[Any], inputs: list[Input], unmerge
 
     graph = program.graph
     placeholders = {node.name: node for node in graph.find_nodes(op="placeholder")}
-    given = {
-        name: placeholders[arg]
-        for name, arg in zip(tensors, program.graph_signature.user_inputs, strict=True)
-    }
+    given = {name: placeholders[arg] for name, arg in zip(tensors, program.graph_signature.user_inputs, strict=True)}
     state = {**program.state_dict, **program.constants}
     weights = {
-        placeholders[spec.arg.name]: state[spec.target]
-        for spec in program.graph_signature.input_specs
-        if spec.target
+        placeholders[spec.arg.name]: state[spec.target] for spec in program.graph_signature.input_specs if spec.target
     }
     found = sizes.Sizes(graph, inputs, given)
     _prune(graph, found.feature_symbols)
     inputs = found.settle_inputs()
-    described = [
-        found.output(name, node) for name, node in zip(outputs, graph.output_node().args[0], strict=True)
-    ]
+    described = [found.output(name, node) for name, node in zip(outputs, graph.output_node().args[0], strict=True)]
     traced = Trace(inputs, described, result, unmergeable or found.why_unmergeable(described))
     _Writer(traced, model, given, weights).write(graph)
     return traced
@@ -103,9 +96,7 @@ def _blanks(item: Input, example: Sequence[Any]) -> dict[str, Tensor]:
     value = value_of(item, example)
     if item.role == "features":
         parts = feature_tensors(item.name, value).items()
-        return {
-            name: tensor.new_zeros(*tensor.shape[:-1], max(tensor.shape[-1], 2)) for name, tensor in parts
-        }
+        return {name: tensor.new_zeros(*tensor.shape[:-1], max(tensor.shape[-1], 2)) for name, tensor in parts}
     if item.role == "whole":
         return {item.name: value.new_zeros(value.shape)}
     return {item.name: value.new_zeros(max(len(value), 2 + item.include_last_offset), *value.shape[1:])}
@@ -113,11 +104,7 @@ def _blanks(item: Input, example: Sequence[Any]) -> dict[str, Tensor]:
 
 def _explain(error: Exception) -> str:
     libraries = (str(Path(torch.__file__).parent), str(Path(__file__).parent), "<")
-    frames = [
-        frame
-        for frame in traceback.extract_tb(error.__traceback__)
-        if not frame.filename.startswith(libraries)
-    ]
+    frames = [frame for frame in traceback.extract_tb(error.__traceback__) if not frame.filename.startswith(libraries)]
     place = f" at {frames[-1].filename}:{frames[-1].lineno} (`{frames[-1].line}`)" if frames else ""
     cause = next(iter(str(error).strip().splitlines()), "")
     return (
@@ -146,15 +133,11 @@ def _arguments(node: fx.Node) -> dict[str, Any]:
 class _Writer:
     """Fills a trace with its graph, and sorts the model's tensors into tables and constants."""
 
-    def __init__(
-        self, trace: Trace, model: nn.Module, given: dict[str, fx.Node], weights: dict[fx.Node, Any]
-    ):
+    def __init__(self, trace: Trace, model: nn.Module, given: dict[str, fx.Node], weights: dict[fx.Node, Any]):
         self._trace = trace
         self._weights = weights
         self._nodes: list[StoredNode] = []
-        self._references: dict[fx.Node, dict[str, Any]] = {
-            node: {"input": name} for name, node in given.items()
-        }
+        self._references: dict[fx.Node, dict[str, Any]] = {node: {"input": name} for name, node in given.items()}
         self._constants: dict[int, str] = {}
         self._names: dict[int, str] = {}
         for name, (_, module) in table_modules(model).items():
@@ -168,10 +151,7 @@ class _Writer:
         for node in graph.nodes:
             if node.op == "call_function":
                 self._references[node] = self._call(node)
-        self._trace.graph = {
-            "nodes": self._nodes,
-            "outputs": encode(graph.output_node().args[0], self._refer),
-        }
+        self._trace.graph = {"nodes": self._nodes, "outputs": encode(graph.output_node().args[0], self._refer)}
 
     def _obstacle(self, weight: fx.Node, user: fx.Node) -> str | None:
         """Why this use of a table's weight is more than a lookup that the kernel can do."""
@@ -201,9 +181,7 @@ class _Writer:
                 "An export holds only the tensor operators of PyTorch and FBGEMM, so that it runs without "
                 "your code: no custom operator, torch.cond, autocast region or change of grad mode."
             )
-        return self._add(
-            name, node.args, {key: encode(value, self._refer) for key, value in node.kwargs.items()}
-        )
+        return self._add(name, node.args, {key: encode(value, self._refer) for key, value in node.kwargs.items()})
 
     def _lookup(self, node: fx.Node) -> dict[str, Any]:
         given = _arguments(node)
@@ -227,9 +205,7 @@ class _Writer:
             "padding_idx": None if padding is None else padding % len(self._weights[weight]),
         }
         if any(user.target is not operator.getitem or user.args[1] for user in node.users):
-            raise ExportError(
-                f"The model reads the internal results of torch.embedding_bag{sizes.place_of(node)}."
-            )
+            raise ExportError(f"The model reads the internal results of torch.embedding_bag{sizes.place_of(node)}.")
         return self._add("rec.embedding_bag", [ids, given["offsets"], given["per_sample_weights"]], options)
 
     def _origin(self, ids: fx.Node) -> str | None:
@@ -246,16 +222,12 @@ class _Writer:
     def _table(self, weight: fx.Node) -> int:
         name = self._names.get(id(self._weights.get(weight)))
         if name is None:
-            raise ExportError(
-                f"A collection's table is computed{sizes.place_of(weight)}, and not a parameter."
-            )
+            raise ExportError(f"A collection's table is computed{sizes.place_of(weight)}, and not a parameter.")
         self._trace.tables[name] = self._weights[weight]
         return list(self._trace.tables).index(name)
 
     def _add(self, op: str, args: Sequence[Any], kwargs: dict[str, Any]) -> dict[str, Any]:
-        encoded = [
-            arg if isinstance(arg, dict) and "node" in arg else encode(arg, self._refer) for arg in args
-        ]
+        encoded = [arg if isinstance(arg, dict) and "node" in arg else encode(arg, self._refer) for arg in args]
         self._nodes.append({"op": op, "args": encoded, "kwargs": kwargs})
         return {"node": len(self._nodes) - 1}
 
@@ -264,9 +236,7 @@ class _Writer:
             return self._references[node]
         tensor = self._weights.get(node)
         if not isinstance(tensor, Tensor) or tensor.layout != torch.strided:
-            raise ExportError(
-                f"The model holds '{node.name}', which is no dense tensor and cannot be exported."
-            )
+            raise ExportError(f"The model holds '{node.name}', which is no dense tensor and cannot be exported.")
         name = self._constants.setdefault(id(tensor), str(len(self._constants)))
         self._trace.constants[name] = tensor
         return {"constant": name}

@@ -23,14 +23,10 @@ def probes(example: tuple[Any, ...], inputs: list[Input]) -> list[tuple[Any, ...
     """
     if any(item.role == "whole" for item in inputs):
         return []
-    count = min(
-        sample_count(item, example) or 0 for item in inputs if item.role not in ("entries", "constant")
-    )
+    count = min(sample_count(item, example) or 0 for item in inputs if item.role not in ("entries", "constant"))
     variants = [(sample, 1) for sample in range(min(count, _SAMPLES))] + [(0, 2), (count - 1, 0)]
     return [
-        replace_leaves(
-            example, {item.path: _cut(item, inputs, example, *variant) for item in inputs if item.dtypes}
-        )
+        replace_leaves(example, {item.path: _cut(item, inputs, example, *variant) for item in inputs if item.dtypes})
         for variant in variants
     ]
 
@@ -74,9 +70,7 @@ def _cut(item: Input, inputs: list[Input], example: tuple[Any, ...], sample: int
     if item.role == "entries":
         return bag(value, lengths, sample)
     length = int(resized(lengths[sample]))
-    return value.new_tensor(
-        [length] if item.role == "lengths" else [0, length][: 1 + item.include_last_offset]
-    )
+    return value.new_tensor([length] if item.role == "lengths" else [0, length][: 1 + item.include_last_offset])
 
 
 def tensors_of(result: Any) -> dict[str, Tensor]:
@@ -87,11 +81,7 @@ def tensors_of(result: Any) -> dict[str, Tensor]:
 
 def largest_error(found: Any, expected: Any) -> float:
     pairs = zip(tensors_of(found).values(), tensors_of(expected).values(), strict=True)
-    errors = [
-        (a.flatten() - b.flatten()).abs()
-        for a, b in pairs
-        if a.is_floating_point() and a.numel() == b.numel()
-    ]
+    errors = [(a.flatten() - b.flatten()).abs() for a, b in pairs if a.is_floating_point() and a.numel() == b.numel()]
     return max((float(error.nan_to_num(0).max()) for error in errors if error.numel()), default=0.0)
 
 
@@ -105,9 +95,7 @@ class Verifier:
     def require_equal(self, request: tuple[Any, ...], expected: Any, which: str) -> None:
         (found,) = self._program.run([request])
         if isinstance(found, Exception):
-            raise ExportError(
-                f"The exported graph fails on {which}, which the eager model takes: {found}"
-            ) from found
+            raise ExportError(f"The exported graph fails on {which}, which the eager model takes: {found}") from found
         if difference := self._difference(found, expected):
             raise ExportError(
                 f"The exported graph differs from the eager model on {which}: {difference}. Look for "

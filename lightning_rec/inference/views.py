@@ -38,9 +38,7 @@ def evaluating(model: nn.Module) -> Iterator[None]:
         for module in model.modules():
             if isinstance(module, TableModule) and module.max_norm is not None:
                 weight = nn.Parameter(module.weight.renorm(module.norm_type, 0, module.max_norm))
-                stack.enter_context(
-                    disguised(module, type(module), max_norm=None, _parameters=_with(module, weight))
-                )
+                stack.enter_context(disguised(module, type(module), max_norm=None, _parameters=_with(module, weight)))
         yield
 
 
@@ -51,9 +49,7 @@ def unsharded(model: nn.Module, sharded: Mapping[str, ShardedTensor]) -> Iterato
         for path, module in model.named_modules():
             if not isinstance(module, TableModule | Collection):
                 continue
-            own = next(
-                c for c in type(module).__mro__ if not c.__module__.startswith("lightning_rec.strategies")
-            )
+            own = next(c for c in type(module).__mro__ if not c.__module__.startswith("lightning_rec.strategies"))
             attributes = {}
             if (whole := sharded.get(weight_key(path))) is not None:
                 zeros = torch.zeros((), dtype=whole.dtype, device=module.weight.device).expand(whole.size())
@@ -75,15 +71,11 @@ def table_modules(model: nn.Module) -> dict[str, tuple[str, TableModule]]:
     short: dict[nn.Module, str] = {}
     for module in model.modules():
         if isinstance(module, Collection):
-            members = (
-                module.embedding_bags if isinstance(module, EmbeddingBagCollection) else module.embeddings
-            )
+            members = module.embedding_bags if isinstance(module, EmbeddingBagCollection) else module.embeddings
             short |= {member: name for name, member in members.items()}
     found = [(path, module) for path, module in model.named_modules() if isinstance(module, TableModule)]
     names = [short.get(module, path or "weight") for path, module in found]
-    return {
-        name if names.count(name) == 1 else entry[0]: entry for name, entry in zip(names, found, strict=True)
-    }
+    return {name if names.count(name) == 1 else entry[0]: entry for name, entry in zip(names, found, strict=True)}
 
 
 class RowsFrom(TorchFunctionMode):

@@ -24,9 +24,7 @@ def wants_ours(use_experimental_tbe: bool | None) -> bool | None:
         return use_experimental_tbe
     value = os.environ.get(_SWITCH, "")
     if value not in ("", "0", "1"):
-        raise ValueError(
-            f"{_SWITCH} is {value!r}. Set it to 1 for our kernels or 0 for FBGEMM's, or unset it."
-        )
+        raise ValueError(f"{_SWITCH} is {value!r}. Set it to 1 for our kernels or 0 for FBGEMM's, or unset it.")
     return value == "1" if value else None
 
 

@@ -58,9 +58,7 @@ class _Graph(NamedTuple):
 class FbgemmKernel:
     """One FBGEMM module, which owns the tables of one layout. The caller checks ids and offsets."""
 
-    def __init__(
-        self, layout: Layout, device: torch.device, rule: Rule | None, eps: float, experimental: bool
-    ) -> None:
+    def __init__(self, layout: Layout, device: torch.device, rule: Rule | None, eps: float, experimental: bool) -> None:
         self._layout, self._device, self._eps = layout, device, eps
         self._rule = Rule.SGD if rule is None else rule
         for table in layout.tables:
@@ -144,13 +142,9 @@ class FbgemmKernel:
             isinstance(graph, _Graph)
             and lookup.layout is self._layout
             and graph.eps == self._eps
-            and [(id(t), version) for t, version in graph.inputs]
-            == [(id(t), version) for t, version in inputs]
+            and [(id(t), version) for t, version in graph.inputs] == [(id(t), version) for t, version in inputs]
             and all(
-                g.lookups == first.lookups
-                and g.scale is first.scale
-                and g.clip == math.inf
-                and sign == first_sign
+                g.lookups == first.lookups and g.scale is first.scale and g.clip == math.inf and sign == first_sign
                 for g, sign in call
             )
         ):
@@ -158,9 +152,7 @@ class FbgemmKernel:
         assert lookup.grad is not None
         lookup.prepared = None
         plain = first.scale is None and first_sign == 1
-        torch.autograd.backward(
-            graph.output, lookup.grad if plain else lookup.grad * _factor(first, first_sign)
-        )
+        torch.autograd.backward(graph.output, lookup.grad if plain else lookup.grad * _factor(first, first_sign))
         return True
 
     def _step(self, lookup: Lookup) -> None:
@@ -171,9 +163,7 @@ class FbgemmKernel:
         weights = None if lookup.weights is None else lookup.weights.detach()
         # FBGEMM saves a copy of the learning rate, its only scalar. With the original, the rate can change.
         rate = self._module.learning_rate_tensor
-        hooks = torch.autograd.graph.saved_tensors_hooks(
-            lambda saved: saved if saved.dim() else rate, lambda t: t
-        )
+        hooks = torch.autograd.graph.saved_tensors_hooks(lambda saved: saved if saved.dim() else rate, lambda t: t)
         with torch.set_grad_enabled(training), hooks:
             output: Tensor = self._module(lookup.ids, lookup.offsets, weights)
         return output
@@ -189,9 +179,7 @@ class FbgemmKernel:
         if step.rule != self._rule:
             raise ValueError(f"Table '{table.name}' was set up for {self._rule.name}, not {step.rule.name}.")
         if [t.data_ptr() for t in step.state] != [t.data_ptr() for t in self._states[table]]:
-            raise ValueError(
-                f"The optimizer state of table '{table.name}' was replaced. Copy into it instead."
-            )
+            raise ValueError(f"The optimizer state of table '{table.name}' was replaced. Copy into it instead.")
 
 
 def _module(
@@ -208,9 +196,7 @@ def _module(
         feature_table_map=layout.feature_tables,
         optimizer=_OPTIMIZERS[rule],
         eps=eps,
-        pooling_mode=fbgemm.PoolingMode[
-            "NONE" if not layout.pooled else "MEAN" if layout.means[0] else "SUM"
-        ],
+        pooling_mode=fbgemm.PoolingMode["NONE" if not layout.pooled else "MEAN" if layout.means[0] else "SUM"],
         device=device,
         # The other modes overwrite the caller's ids, or stop the process on CUDA.
         bounds_check_mode=fbgemm.BoundsCheckMode.NONE,

@@ -25,18 +25,14 @@ def reorder(lookup: Lookup, layout: Layout, order: Sequence[int]) -> tuple[Looku
     moves = lookup.offsets[:-1].view_as(lengths)[features].flatten() - offsets[:-1]
     count = len(lookup.ids)
     places = torch.arange(count, device=device) + moves.repeat_interleave(offsets.diff(), output_size=count)
-    moved = Lookup(
-        layout, lookup.ids[places], offsets, None if lookup.weights is None else lookup.weights[places]
-    )
+    moved = Lookup(layout, lookup.ids[places], offsets, None if lookup.weights is None else lookup.weights[places])
     if not layout.pooled:
         return moved, places
     columns = torch.arange(sum(layout.widths), device=device).split(lookup.layout.widths)
     return moved, torch.cat([columns[index] for index in order])
 
 
-def join(
-    factors: Mapping[Lookup, Mapping[Table, Tensor | float]], layout: Layout, order: Sequence[int]
-) -> Lookup:
+def join(factors: Mapping[Lookup, Mapping[Table, Tensor | float]], layout: Layout, order: Sequence[int]) -> Lookup:
     """The lookups as one batch, with only the given tables' ids, and each gradient times its factor."""
     bounds = {lookup: lookup.offsets[:: batch_of(lookup)].tolist() for lookup in factors if len(lookup.ids)}
     weighted = any(lookup.weights is not None for lookup in bounds)
@@ -47,9 +43,7 @@ def join(
             assert lookup.grad is not None
             batch, span = batch_of(lookup), slice(bound[index], bound[index + 1])
             offsets = lookup.offsets[index * batch : (index + 1) * batch + 1] - span.start
-            kept = (
-                (lookup.ids[span] >= 0) & (lookup.ids[span] < len(table.weight)) & (table in factors[lookup])
-            )
+            kept = (lookup.ids[span] >= 0) & (lookup.ids[span] < len(table.weight)) & (table in factors[lookup])
             ids.append(lookup.ids[span][kept])
             lengths.append(_offsets(kept)[offsets].diff())
             if weighted:
@@ -67,9 +61,7 @@ def join(
     if not ids:
         return next(iter(factors))
     grad = torch.cat(strips, dim=int(layout.pooled))
-    return Lookup(
-        layout, torch.cat(ids), _offsets(torch.cat(lengths)), torch.cat(weights) if weighted else None, grad
-    )
+    return Lookup(layout, torch.cat(ids), _offsets(torch.cat(lengths)), torch.cat(weights) if weighted else None, grad)
 
 
 def of_rows(layout: Layout, rows: Mapping[Table, tuple[Tensor, Tensor]]) -> Lookup:

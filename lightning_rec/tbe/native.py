@@ -44,11 +44,7 @@ class NativeKernel:
     def update(self, updates: Sequence[tuple[Gradient, Step]]) -> None:
         """Sum each gradient per distinct row and apply its step in place."""
         calls: dict[tuple[torch.dtype, Rule, Lookup | None], list[tuple[Gradient, Step]]] = defaultdict(list)
-        early = (
-            self._early_sort.split([gradient for gradient, _ in updates])
-            if self._early_sort
-            else repeat(None)
-        )
+        early = self._early_sort.split([gradient for gradient, _ in updates]) if self._early_sort else repeat(None)
         for (gradient, step), sorted_early in zip(updates, early, strict=False):
             calls[gradient.table.weight.dtype, step.rule, sorted_early].append((gradient, step))
         for (_, rule, _), call in calls.items():

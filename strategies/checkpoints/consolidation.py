@@ -66,15 +66,11 @@ _lightning.explain_failed_loads(_point_here)
 
 
 def main() -> None:
-    parser = ArgumentParser(
-        "lightning-rec consolidate", description="Write a checkpoint as one ordinary file."
-    )
+    parser = ArgumentParser("lightning-rec consolidate", description="Write a checkpoint as one ordinary file.")
     parser.add_argument("checkpoint", help="a directory that rec_sharded saved")
     parser.add_argument("output", help="the file to write")
     parser.add_argument(
-        "--trust",
-        action="store_true",
-        help="load with weights_only=False, which runs any code in the checkpoint",
+        "--trust", action="store_true", help="load with weights_only=False, which runs any code in the checkpoint"
     )
     arguments = parser.parse_args(sys.argv[2:])
     try:

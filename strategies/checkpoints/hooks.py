@@ -84,9 +84,7 @@ class CheckpointingStrategy(WatchedStrategy):
             raise TypeError(f"{_SAVER} takes no `storage_options`. Leave them out.")
         path = self._shared_path(filepath)
         if obstacle := self._obstacle_to_saving():
-            self._decline(
-                f"The checkpoint {path} was not saved, because {obstacle}. Resume from an earlier one."
-            )
+            self._decline(f"The checkpoint {path} was not saved, because {obstacle}. Resume from an earlier one.")
             return
         loaders = checkpoint.get("loops", {}).get("fit_loop", {}).get("state_dict", {}).get("combined_loader")
         everyones = self._side.gather(loaders)
@@ -122,9 +120,7 @@ class CheckpointingStrategy(WatchedStrategy):
             atomic.remove(storage.local_path(filepath, _SAVER))
 
     @override
-    def load_checkpoint(
-        self, checkpoint_path: str | Path, weights_only: bool | None = None
-    ) -> dict[str, Any]:
+    def load_checkpoint(self, checkpoint_path: str | Path, weights_only: bool | None = None) -> dict[str, Any]:
         self._opened = str(checkpoint_path)
         path = storage.local_path(checkpoint_path, _SAVER) if storage.is_local(checkpoint_path) else None
         if path is not None and (self._plain_io or path.is_dir()):
@@ -135,9 +131,7 @@ class CheckpointingStrategy(WatchedStrategy):
         ours = checkpoint.get(KEY, {"format": FORMAT})
         require_known_format(checkpoint_path, ours["format"])
         if len(ours.get("loaders", ())) == self.world_size and "loops" in checkpoint:
-            checkpoint["loops"]["fit_loop"]["state_dict"]["combined_loader"] = ours["loaders"][
-                self.global_rank
-            ]
+            checkpoint["loops"]["fit_loop"]["state_dict"]["combined_loader"] = ours["loaders"][self.global_rank]
         return checkpoint
 
     @override
@@ -163,14 +157,10 @@ class CheckpointingStrategy(WatchedStrategy):
     def load_optimizer_state_dict(self, checkpoint: Mapping[str, Any]) -> None:
         assert self._sharding is not None
         saved_names = dict(enumerate(checkpoint.get(KEY, {}).get("parameter_names", [])))
-        for index, (optimizer, saved) in enumerate(
-            zip(self.optimizers, checkpoint["optimizer_states"], strict=False)
-        ):
+        for index, (optimizer, saved) in enumerate(zip(self.optimizers, checkpoint["optimizer_states"], strict=False)):
             names = optimizers.parameter_names(optimizer, self._module)
             try:
                 optimizers.load_state(optimizer, saved, saved_names.get(index), names, self._sharding)
             except ValueError as error:
-                raise ValueError(
-                    f"The optimizer in the checkpoint {self._opened} does not fit: {error}."
-                ) from error
+                raise ValueError(f"The optimizer in the checkpoint {self._opened} does not fit: {error}.") from error
         _lightning.move_state_to_device(self.optimizers, self.root_device)

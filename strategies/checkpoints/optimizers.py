@@ -24,17 +24,12 @@ def _parameters(optimizer: Optimizer) -> list[Tensor]:
 def parameter_names(optimizer: Optimizer, model: nn.Module) -> Names:
     names = {id(parameter): name for name, parameter in model.named_parameters()}
     return [
-        [
-            names.get(id(p), f"(parameter {place} of group {number})")
-            for place, p in enumerate(group["params"])
-        ]
+        [names.get(id(p), f"(parameter {place} of group {number})") for place, p in enumerate(group["params"])]
         for number, group in enumerate(optimizer.param_groups)
     ]
 
 
-def describe_state(
-    saved: dict[str, Any], optimizer: Optimizer, tables: Sequence[ShardedTable]
-) -> dict[str, Any]:
+def describe_state(saved: dict[str, Any], optimizer: Optimizer, tables: Sequence[ShardedTable]) -> dict[str, Any]:
     """An optimizer's state dict, with each shard's state marked as a part of its table's."""
     sharded = {id(table.parameter): table for table in tables if not table.whole}
     if not sharded or not saved:
@@ -65,8 +60,7 @@ def _match(saved: Mapping[str, Any], saved_names: Names | None, names: Names) ->
         for name in group:
             if group_then.get(name, number) != number:
                 raise ValueError(
-                    f"'{name}' was in parameter group {group_then[name]}, and is now in group {number}. "
-                    f"{remedy}"
+                    f"'{name}' was in parameter group {group_then[name]}, and is now in group {number}. {remedy}"
                 )
     then, now = [len(group) for group in keys], [len(group) for group in names]
     if then != now:
@@ -81,11 +75,7 @@ def _match(saved: Mapping[str, Any], saved_names: Names | None, names: Names) ->
 
 @torch.no_grad()
 def load_state(
-    optimizer: Optimizer,
-    saved: Mapping[str, Any],
-    saved_names: Names | None,
-    names: Names,
-    sharding: Sharding,
+    optimizer: Optimizer, saved: Mapping[str, Any], saved_names: Names | None, names: Names, sharding: Sharding
 ) -> None:
     """The fused tables' state is read in place. torch would copy it whole, and cast it."""
     keys = _match(saved, saved_names, names)
@@ -98,9 +88,7 @@ def load_state(
         fused[table] = rest.pop(key, {}), optimizer.state.get(table.parameter, {})
         _require_fit(table, part, {**group, **saved_group}, fused[table][0])
 
-    optimizer.load_state_dict(
-        {**saved, "state": tree_map_only(Tensor, Tensor.clone, rest), "param_groups": groups}
-    )
+    optimizer.load_state_dict({**saved, "state": tree_map_only(Tensor, Tensor.clone, rest), "param_groups": groups})
 
     assert sharding.updates is not None
     for part, group, table in uses([optimizer], sharding.fused):
@@ -118,9 +106,7 @@ def load_state(
                 tensor.copy_(table.local_part(source))
 
 
-def _require_fit(
-    table: ShardedTable, optimizer: Optimizer, group: dict[str, Any], stored: Mapping[str, Any]
-) -> None:
+def _require_fit(table: ShardedTable, optimizer: Optimizer, group: dict[str, Any], stored: Mapping[str, Any]) -> None:
     rule = fused_step(optimizer, group).rule
     needed = dict.fromkeys(STATE_NAMES[rule], (table.rows, state_width(rule, table.width)))
     found = {name: tuple(v.shape) for name, v in stored.items() if isinstance(v, Tensor) and v.dim()}

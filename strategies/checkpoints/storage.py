@@ -188,8 +188,7 @@ def _open_file(path: Path, weights_only: bool | None) -> Checkpoint:
         raise damaged(path, str(error)) from error
     if not isinstance(loaded, dict) or "state_dict" not in loaded:
         raise ValueError(
-            f"{path} is not a Lightning checkpoint: it has no 'state_dict'. "
-            "Load bare weights with load_state_dict()."
+            f"{path} is not a Lightning checkpoint: it has no 'state_dict'. Load bare weights with load_state_dict()."
         )
     checkpoint: Checkpoint = rebuild(loaded, off_the_map)
     return checkpoint

@@ -13,9 +13,7 @@ class Plain(L.LightningModule):
     def __init__(self, optimizer=None, dropout=0.0, rows=50, **table_options):
         super().__init__()
         torch.manual_seed(0)
-        self.optimizer = optimizer or (
-            lambda model: torch.optim.Adagrad(model.parameters(), lr=0.05, eps=1e-3)
-        )
+        self.optimizer = optimizer or (lambda model: torch.optim.Adagrad(model.parameters(), lr=0.05, eps=1e-3))
         self.user = nn.Embedding(rows, 4, padding_idx=0, **table_options)
         self.item = nn.Embedding(rows, 4, **table_options)
         self.history = nn.EmbeddingBag(rows, 4, mode="mean", padding_idx=1, **table_options)
@@ -69,9 +67,7 @@ def scheduled(make_optimizer, steps=30):
     def configure(model):
         optimizer = make_optimizer(model)
         cycles = "betas" in optimizer.defaults or bool(optimizer.defaults.get("momentum"))
-        scheduler = torch.optim.lr_scheduler.OneCycleLR(
-            optimizer, 0.03, total_steps=steps + 1, cycle_momentum=cycles
-        )
+        scheduler = torch.optim.lr_scheduler.OneCycleLR(optimizer, 0.03, total_steps=steps + 1, cycle_momentum=cycles)
         return [optimizer], [{"scheduler": scheduler, "interval": "step"}]
 
     return configure

@@ -28,9 +28,7 @@ def wrong_table_rate(factor, from_step):
     honest = updates.fused_step
 
     def planted(optimizer, group, number=1):
-        return honest(
-            optimizer, {**group, "lr": group["lr"] * factor} if number > from_step else group, number
-        )
+        return honest(optimizer, {**group, "lr": group["lr"] * factor} if number > from_step else group, number)
 
     return mock.patch.object(updates, "fused_step", planted)
 
@@ -56,10 +54,7 @@ def test_a_fault_on_one_rank_stops_both():
     options = {"strategy": {"sharding": "row_wise"}, "default_root_dir": os.getcwd()}
 
     def faulty():
-        with (
-            wrong_table_rate(2 if os.environ["LOCAL_RANK"] == "1" else 1, 2),
-            pytest.raises(RuntimeError) as caught,
-        ):
+        with wrong_table_rate(2 if os.environ["LOCAL_RANK"] == "1" else 1, 2), pytest.raises(RuntimeError) as caught:
             fit(Toy, 2, batches=toy_batches, callbacks=[BaselineComparison()], **options)
         return str(caught.value)
 
@@ -90,10 +85,7 @@ def test_an_update_that_is_dropped_is_caught():
         honest(self, optimizer)
 
     expected = r"step 2: rows of .* is off by (1.00e\+00|9.9)"
-    with (
-        mock.patch.object(updates.FusedUpdates, "_update", dropping),
-        pytest.raises(RuntimeError, match=expected),
-    ):
+    with mock.patch.object(updates.FusedUpdates, "_update", dropping), pytest.raises(RuntimeError, match=expected):
         train()
 
 

@@ -54,11 +54,7 @@ def check(make_model, batches, world=1, comparison=None, steps=5, plugin=lambda:
 @pytest.mark.parametrize("strategy", ["rec_sharded", "auto"])
 def test_every_optimizer_passes_with_only_rows_of_the_tables(strategy, optimizer):
     checks = check(
-        partial(Plain, OPTIMIZERS[optimizer], 0.3),
-        plain_batches,
-        1,
-        {"max_table_copy_mb": 0},
-        strategy=strategy,
+        partial(Plain, OPTIMIZERS[optimizer], 0.3), plain_batches, 1, {"max_table_copy_mb": 0}, strategy=strategy
     )
     assert ("rows of 'history.weight'" in checks) == (optimizer != "no fused form")
     assert {"loss", "output of 'history'", "output of 'mlp'", "'mlp.0.weight'"} <= set(checks)
@@ -80,11 +76,7 @@ def test_collections_pass(strategy):
 
 @pytest.mark.parametrize(
     ("model", "strategy"),
-    [
-        ("collections", {"sharding": MIXED}),
-        ("plain", {"sharding": "row_wise", "pipeline": False}),
-        ("plain", "ddp"),
-    ],
+    [("collections", {"sharding": MIXED}), ("plain", {"sharding": "row_wise", "pipeline": False}), ("plain", "ddp")],
     ids=["collections", "plain", "ddp"],
 )
 def test_two_ranks_pass_with_accumulation_and_clipping(model, strategy):
@@ -94,9 +86,7 @@ def test_two_ranks_pass_with_accumulation_and_clipping(model, strategy):
     check(make_model, batches, 2, {"max_table_copy_mb": 0}, steps=3, **options)
 
 
-@pytest.mark.parametrize(
-    ("precision", "tolerance"), [("bf16-mixed", 4e-2), ("bf16-true", 4e-2), ("64-true", 1e-9)]
-)
+@pytest.mark.parametrize(("precision", "tolerance"), [("bf16-mixed", 4e-2), ("bf16-true", 4e-2), ("64-true", 1e-9)])
 def test_tolerances_follow_the_precision(precision, tolerance):
     assert check(Plain, plain_batches, precision=precision)["loss"]["tolerance"] == tolerance
 
@@ -171,33 +161,22 @@ def test_random_numbers_logs_metrics_and_data_order_are_undisturbed(strategy):
         trainer.fit(model, loader, plain_batches(1, steps=2))
         ours = [entry for entry in logger.heard if "baseline/loss" in entry[1]]
         draws = random.random(), np.random.rand(), torch.rand(1).item()
-        return (
-            weights(model),
-            ([entry for entry in logger.heard if entry not in ours], model.seen, draws),
-            ours,
-        )
+        return (weights(model), ([entry for entry in logger.heard if entry not in ours], model.seen, draws), ours)
 
     with_callback, without = train(BaselineComparison(steps=11)), train()
     assert_same(with_callback[0], without[0], tolerance=0)
     assert with_callback[1] == without[1]
-    assert [(step, metrics["baseline/passed"]) for step, metrics in with_callback[2]] == [
-        (s, 1) for s in range(11)
-    ]
+    assert [(step, metrics["baseline/passed"]) for step, metrics in with_callback[2]] == [(s, 1) for s in range(11)]
 
 
 class Tied(Plain):
     def training_step(self, batch, batch_idx):
-        return (
-            super().training_step(batch, batch_idx)
-            + (self.user(batch["ids"]) @ self.item.weight.T).square().mean()
-        )
+        return super().training_step(batch, batch_idx) + (self.user(batch["ids"]) @ self.item.weight.T).square().mean()
 
 
 def test_a_table_that_is_read_directly_passes_if_it_can_be_copied():
     assert "'item.weight'" in check(Tied, plain_batches, strategy="auto")
-    assert "'item.weight'" in check(
-        Tied, plain_batches, 1, {"max_table_copy_mb": 0}, strategy={"exclude": ["item"]}
-    )
+    assert "'item.weight'" in check(Tied, plain_batches, 1, {"max_table_copy_mb": 0}, strategy={"exclude": ["item"]})
     with pytest.raises(RuntimeError, match=r"table 'item' directly.*max_table_copy_mb"):
         check(Tied, plain_batches, 1, {"max_table_copy_mb": 0}, strategy="auto")
 
@@ -209,9 +188,7 @@ def test_empty_bags_and_skipped_steps_pass():
 
     def batches(rank):
         loader = plain_batches(rank)
-        loader.batches[1].update(
-            history=torch.empty(0, dtype=torch.int64), offsets=torch.zeros(6, dtype=torch.int64)
-        )
+        loader.batches[1].update(history=torch.empty(0, dtype=torch.int64), offsets=torch.zeros(6, dtype=torch.int64))
         return Loader(loader)
 
     check(partial(Skipping, over_all(Adam)), batches)

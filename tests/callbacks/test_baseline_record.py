@@ -28,12 +28,7 @@ def by_formula(lr=0.05):
 def fixed_batches(rank):
     numbers = torch.arange(48).view(4, 12)
     return Loader(
-        {
-            "ids": row.view(6, 2),
-            "history": row * 7 % 50,
-            "offsets": torch.arange(6) * 2,
-            "labels": row[:6].cos(),
-        }
+        {"ids": row.view(6, 2), "history": row * 7 % 50, "offsets": torch.arange(6) * 2, "labels": row[:6].cos()}
         for row in numbers
     )
 
@@ -57,9 +52,7 @@ def test_a_record_from_one_plain_device_holds_for_two_sharded_ranks():
     def sharded():
         callback = BaselineComparison(compare_with=record)
         fit(Toy, 2, strategy={"sharding": "row_wise"}, callbacks=[callback], default_root_dir=directory)
-        return [
-            sum("record" in check["tensor"] for check in step["checks"]) for step in callback.report["steps"]
-        ]
+        return [sum("record" in check["tensor"] for check in step["checks"]) for step in callback.report["steps"]]
 
     assert ranks.run(sharded) == [[11, 11] + [0] * 8] * 2
 
@@ -85,10 +78,7 @@ def test_sketches_keep_distances_and_do_not_depend_on_which_idle_rows_are_held()
         (lambda text: text[:100], "not a baseline record, or is damaged"),
         (lambda text: "[1]", "not a baseline record, or is damaged"),
         (lambda text: text.replace('"sketch": [', '"sketch": [0, '), "damaged.*32 numbers"),
-        (
-            lambda text: text.replace("baseline record", "baseline report"),
-            "is a lightning_rec baseline report",
-        ),
+        (lambda text: text.replace("baseline record", "baseline report"), "is a lightning_rec baseline report"),
         (lambda text: text.replace('"format": 1', '"format": 2'), "has format 2.*Upgrade"),
         (lambda text: json.dumps({**json.loads(text), "steps": []}), "nothing was checked against it"),
     ],

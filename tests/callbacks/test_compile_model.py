@@ -26,9 +26,7 @@ class Looping(Plain):
 
 
 def transform(batch):
-    return (
-        Batch(batch.labels, kjt_for_pt2_tracing(batch.features)) if isinstance(batch, Batch) else dict(batch)
-    )
+    return Batch(batch.labels, kjt_for_pt2_tracing(batch.features)) if isinstance(batch, Batch) else dict(batch)
 
 
 @pytest.mark.parametrize(
@@ -43,9 +41,7 @@ def transform(batch):
     ],
     ids=str,
 )
-def test_thirty_steps_agree_with_eager_ones_on_few_graphs_and_prefetched_lookups(
-    model, world, strategy, most_graphs
-):
+def test_thirty_steps_agree_with_eager_ones_on_few_graphs_and_prefetched_lookups(model, world, strategy, most_graphs):
     model_type, batches = MODELS[model]
     make_model = partial(model_type, scheduled(over_all(Adam, eps=1e-4)))
     train = partial(fit, make_model, world, batches=partial(batches, steps=30), strategy=strategy)
@@ -70,9 +66,7 @@ def test_inductor_gives_the_eager_weights_and_passes_the_baseline_with_dropout()
     model = partial(Looping, scheduled(over_all(Adam, eps=1e-4)), dropout=0.3)
     train = partial(fit, model, batches=partial(plain_batches, steps=31), max_steps=30)
     comparison = BaselineComparison(steps=2)
-    assert_same(
-        train(callbacks=[comparison, CompileOptimizerStep(), CompileModel(compile_on_step=5)]), train()
-    )
+    assert_same(train(callbacks=[comparison, CompileOptimizerStep(), CompileModel(compile_on_step=5)]), train())
     compared = [(step["step"], step["compiled"]) for step in comparison.report["steps"]]
     assert compared == [(0, False), (1, False), (5, True), (6, True), (7, True)]
 
@@ -163,9 +157,7 @@ def test_manual_optimization_metrics_and_counters_compile_without_a_graph_for_ea
             optimizer = self.optimizers()
             optimizer.zero_grad()
             self.count += 1
-            loss = self.mlp(self.item(batch["ids"]).repeat(1, 1, 3)).square().mean() / (
-                self.count + batch_idx
-            )
+            loss = self.mlp(self.item(batch["ids"]).repeat(1, 1, 3)).square().mean() / (self.count + batch_idx)
             self.mean.update(loss.detach())
             self.manual_backward(loss)
             optimizer.step()

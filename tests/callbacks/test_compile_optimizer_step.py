@@ -70,15 +70,8 @@ def test_steps_that_the_loss_scaler_skips_stay_skipped():
 @pytest.mark.parametrize("compiled_half", ["first", "second"])
 def test_a_checkpoint_carries_over_between_compiled_and_eager_runs(strategy, compiled_half, tmp_path):
     def train(compiled, epochs, ckpt_path=None):
-        model, saving = (
-            Plain(scheduled(OPTIMIZERS["adamw"])),
-            ModelCheckpoint(tmp_path / f"{compiled}{epochs}"),
-        )
-        ours = [
-            CompileOptimizerStep("eager"),
-            CompileModel("eager", compile_on_step=1),
-            BaselineComparison(2),
-        ]
+        model, saving = (Plain(scheduled(OPTIMIZERS["adamw"])), ModelCheckpoint(tmp_path / f"{compiled}{epochs}"))
+        ours = [CompileOptimizerStep("eager"), CompileModel("eager", compile_on_step=1), BaselineComparison(2)]
         options = {"max_epochs": epochs, "enable_checkpointing": True, "limit_train_batches": 5}
         trainer = make_trainer(strategy=strategy, callbacks=[saving, *ours * compiled], **options)
         trainer.fit(model, plain_batches(0), ckpt_path=ckpt_path)
@@ -99,14 +92,7 @@ def test_what_cannot_be_compiled_is_left_to_torch_and_named(caplog):
     assert "SparseAdam is not compiled" in summary
 
 
-@pytest.mark.parametrize(
-    ("optimizer", "name"), [(over_all(RMSprop), "RMSprop"), (over_all(Adam, fused=True), "fused")]
-)
+@pytest.mark.parametrize(("optimizer", "name"), [(over_all(RMSprop), "RMSprop"), (over_all(Adam, fused=True), "fused")])
 def test_a_run_with_nothing_to_compile_is_refused(optimizer, name):
     with pytest.raises(ValueError, match=f"nothing to compile: the model's optimizer is .*{name}"):
-        fit(
-            partial(Plain, optimizer),
-            batches=plain_batches,
-            strategy="auto",
-            callbacks=[CompileOptimizerStep()],
-        )
+        fit(partial(Plain, optimizer), batches=plain_batches, strategy="auto", callbacks=[CompileOptimizerStep()])

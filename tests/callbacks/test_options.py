@@ -57,8 +57,7 @@ OPTIONS = {
 
 def from_yaml(options, monkeypatch):
     callbacks = [
-        {"class_path": f"lightning_rec.callbacks.{kind.__name__}", "init_args": args}
-        for kind, args in options.items()
+        {"class_path": f"lightning_rec.callbacks.{kind.__name__}", "init_args": args} for kind, args in options.items()
     ]
     trainer = {"strategy": "rec_sharded", "accelerator": "cpu", "max_steps": 2, "callbacks": callbacks}
     Path("config.yaml").write_text(

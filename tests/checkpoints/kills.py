@@ -40,9 +40,7 @@ class Stamped(L.LightningModule):
     def on_save_checkpoint(self, checkpoint):
         checkpoint["stamp"] = self.stamp
         for tensor in tensors_of(checkpoint):
-            shards = (
-                [s.tensor for s in tensor.local_shards()] if isinstance(tensor, ShardedTensor) else [tensor]
-            )
+            shards = [s.tensor for s in tensor.local_shards()] if isinstance(tensor, ShardedTensor) else [tensor]
             for shard in shards:
                 shard.fill_(self.stamp)
 

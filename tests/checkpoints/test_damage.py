@@ -37,9 +37,7 @@ def test_kills_at_random_moments_of_a_save_leave_the_old_checkpoint_or_the_new(t
 
 
 @pytest.mark.parametrize("can_exchange", [True, False])
-def test_a_checkpoint_is_whole_before_each_file_operation_of_every_kind_of_overwrite(
-    saved, tmp_path, can_exchange
-):
+def test_a_checkpoint_is_whole_before_each_file_operation_of_every_kind_of_overwrite(saved, tmp_path, can_exchange):
     directories = {5: saved[adagrad], 10: saved[adagrad].with_name("step=10.ckpt")}
     for step, directory in directories.items():
         consolidate(directory, tmp_path / str(step))

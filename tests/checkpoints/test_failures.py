@@ -38,11 +38,7 @@ def fit_with(callbacks, world=2, logs=None, loader=Positioned):
     if logs is not None:
         os.dup2(os.open(logs / str(this_rank()), os.O_WRONLY | os.O_CREAT), 2)
     trainer = make_trainer(
-        world,
-        strategy={"sharding": "row_wise"},
-        callbacks=callbacks,
-        enable_checkpointing=True,
-        default_root_dir=logs,
+        world, strategy={"sharding": "row_wise"}, callbacks=callbacks, enable_checkpointing=True, default_root_dir=logs
     )
     trainer.fit(Toy(adagrad), loader(world))
 

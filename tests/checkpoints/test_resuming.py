@@ -9,16 +9,7 @@ from torchrec import DataType
 
 from lightning_rec.optim import SplitOptimizer
 from lightning_rec.strategies import consolidate
-from tests.checkpoints.resuming import (
-    OPTIMIZERS,
-    Positioned,
-    adagrad,
-    adam,
-    scheduled,
-    split,
-    train,
-    uninterrupted,
-)
+from tests.checkpoints.resuming import OPTIMIZERS, Positioned, adagrad, adam, scheduled, split, train, uninterrupted
 from tests.ranks import outcomes, run
 from tests.toy import Toy, assert_same, make_trainer
 
@@ -34,9 +25,7 @@ from tests.toy import Toy, assert_same, make_trainer
 def test_five_steps_on_two_ranks_and_five_under_another_plan_equal_ten(saved, world, plans):
     def resume_each():
         cases = zip(OPTIMIZERS, plans, strict=True)
-        return [
-            train(Toy(o, device=torch.device("meta"), seed=1), world, plan, saved[o]) for o, plan in cases
-        ]
+        return [train(Toy(o, device=torch.device("meta"), seed=1), world, plan, saved[o]) for o, plan in cases]
 
     for results in run(resume_each, world=world):
         for optimizer, result in zip(OPTIMIZERS, results, strict=True):
@@ -121,9 +110,7 @@ def test_tables_that_moved_to_another_optimizer_are_refused_by_name(tmp_path):
         return SplitOptimizer(model, tables=adagrad, dense=sgd, non_fused_tables=sgd)
 
     train(Toy(three_way), sharding={"tiny": "data_parallel"}, save_in=tmp_path, max_steps=5)
-    with pytest.raises(
-        ValueError, match=r"step=5.ckpt does not fit: .*tiny.weight' was in parameter group 1"
-    ):
+    with pytest.raises(ValueError, match=r"step=5.ckpt does not fit: .*tiny.weight' was in parameter group 1"):
         train(Toy(three_way), resume=tmp_path / "step=5.ckpt")
 
 

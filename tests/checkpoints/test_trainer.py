@@ -159,9 +159,7 @@ def test_torchs_own_loader_reads_the_shards_by_parameter_name(saved):
 
 def test_one_device_saves_and_resumes_through_fsspec():
     train(Toy(adagrad), save_in="memory://checkpoints", max_steps=5)
-    assert_same(
-        train(Toy(adagrad, seed=1), resume="memory://checkpoints/step=5.ckpt"), uninterrupted(adagrad)
-    )
+    assert_same(train(Toy(adagrad, seed=1), resume="memory://checkpoints/step=5.ckpt"), uninterrupted(adagrad))
 
 
 def test_several_ranks_refuse_a_remote_path_or_a_plugin_before_training(tmp_path):

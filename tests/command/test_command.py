@@ -15,9 +15,7 @@ def test_fit_with_no_arguments_learns_the_synthetic_log_and_says_what_it_is(capl
 @pytest.mark.parametrize("strategy", ["rec_sharded", "auto"])
 def test_a_path_and_a_label_train_a_model_that_the_other_subcommands_use(strategy):
     path, choice = write_clicks("clicks.csv"), f"--trainer.strategy={strategy}"
-    trained = results(
-        command("fit", "--data.path", path, "--data.label=Clicked", "--model.hidden=[8]", choice)
-    )
+    trained = results(command("fit", "--data.path", path, "--data.label=Clicked", "--model.hidden=[8]", choice))
     assert trained["val_auc"] > 0.8
     checkpoint = ["--ckpt_path", trained["checkpoint"], choice]
     assert metric(command("validate", *checkpoint), "val_auc") == pytest.approx(trained["val_auc"], abs=1e-4)

@@ -3,17 +3,7 @@ from pathlib import Path
 import pytest
 
 from tests import ranks
-from tests.command.running import (
-    COMMAND,
-    CONFIGS,
-    QUIET,
-    command,
-    metric,
-    process,
-    results,
-    write_clicks,
-    write_criteo,
-)
+from tests.command.running import COMMAND, CONFIGS, QUIET, command, metric, process, results, write_clicks, write_criteo
 
 
 def test_every_config_is_run_here():
@@ -22,12 +12,7 @@ def test_every_config_is_run_here():
 
 
 def test_movietweetings_reaches_its_auc_alike_on_one_rank_and_two(real_data):
-    args = [
-        "--config",
-        CONFIGS / "movietweetings.yaml",
-        "--data.path",
-        real_data / "movietweetings/liked.csv",
-    ]
+    args = ["--config", CONFIGS / "movietweetings.yaml", "--data.path", real_data / "movietweetings/liked.csv"]
     alone = results(command("fit", *args))
     # The installed command and Lightning's own launcher, with the strategy named only by its class_path.
     status, output = process(COMMAND, "fit", *args, "--config", CONFIGS / "two_ranks.yaml", *QUIET)
@@ -41,9 +26,7 @@ def test_movietweetings_reaches_its_auc_alike_on_one_rank_and_two(real_data):
 @pytest.mark.parametrize("world", [1, 2])
 def test_adult_reaches_its_auc(real_data, world):
     args = ["--config", CONFIGS / "adult.yaml", "--data.path", real_data / "adult/adult.data"]
-    output, *_ = ranks.run(
-        command, "fit", *args, f"--trainer.devices={world}", folder=Path.cwd(), world=world
-    )
+    output, *_ = ranks.run(command, "fit", *args, f"--trainer.devices={world}", folder=Path.cwd(), world=world)
     trained = results(output)
     assert trained["val_auc"] >= 0.90
     # On two ranks the checkpoint is a folder, which must carry the settings too.

@@ -14,11 +14,7 @@ from tests.command.running import process
         ("2.14.1", {"torchrec": "1.9.2", "fbgemm-gpu": "1.9.0"}, None),
         ("2.13.0+cpu", {"torchrec": "1.8.0", "fbgemm-gpu-cpu": "1.8.0"}, None),
         ("2.11.0+cu130", {"torchrec": "1.6.1", "fbgemm-gpu-cpu": "1.6.0"}, None),
-        (
-            "2.13.0",
-            {"torchrec": "1.9.2", "fbgemm-gpu": "1.9.0"},
-            r'install "torchrec==1.8.\*" "fbgemm-gpu==1.8.\*"',
-        ),
+        ("2.13.0", {"torchrec": "1.9.2", "fbgemm-gpu": "1.9.0"}, r'install "torchrec==1.8.\*" "fbgemm-gpu==1.8.\*"'),
         ("2.12.0", {"torchrec": "1.9.2", "fbgemm-gpu": "1.9.0"}, r'install "torch==2.14.\*"'),
         ("2.14.1", {"torchrec": "1.9.2"}, r'install "torchrec==1.9.\*" "fbgemm-gpu==1.9.\*"'),
         (
@@ -33,9 +29,7 @@ from tests.command.running import process
         ),
     ],
 )
-def test_matched_sets_pass_and_others_get_the_command_that_mends_them(
-    monkeypatch, torch_version, others, remedy
-):
+def test_matched_sets_pass_and_others_get_the_command_that_mends_them(monkeypatch, torch_version, others, remedy):
     monkeypatch.setattr(_environment, "installed", lambda *names: {"torch": torch_version, **others})
     monkeypatch.setattr(torch, "__version__", torch_version)
     monkeypatch.setattr(torch.version, "cuda", None if torch_version.endswith("cpu") else "13.0")
@@ -104,9 +98,7 @@ print(type(LightningCLI(BoringModel, run=False).trainer.strategy).__name__)
 
 @pytest.mark.parametrize("script", [REGISTERED, CLASS_PATH], ids=["registered name", "class_path"])
 def test_a_fresh_process_finds_the_strategy(tmp_path, script):
-    (tmp_path / "run.yaml").write_text(
-        "trainer: {strategy: {class_path: lightning_rec.strategies.RecShardedStrategy}}"
-    )
+    (tmp_path / "run.yaml").write_text("trainer: {strategy: {class_path: lightning_rec.strategies.RecShardedStrategy}}")
     status, output = process(sys.executable, "-c", script, "--config=run.yaml")
     assert status == 0, output
     assert "RecShardedStrategy" in output.splitlines()

@@ -17,12 +17,7 @@ from lightning_rec.tbe.early_sort import EarlySort
 from lightning_rec.tbe.native import NativeKernel
 from lightning_rec.tbe.spec import Layout
 
-FAILURES = (
-    None,
-    "a barrier or shuffle that not all threads reach",
-    "a misaligned access",
-    "a wrong size or lane",
-)
+FAILURES = (None, "a barrier or shuffle that not all threads reach", "a misaligned access", "a wrong size or lane")
 
 
 class Emulator:
@@ -94,9 +89,7 @@ class OnGpu:
             return None
         if id(tensor) not in self.tensors or self.tensors[id(tensor)][1] != tensor._version:
             skip = tensor.storage_offset()
-            twin = torch.empty(skip + tensor.numel(), dtype=tensor.dtype, device="cuda")[skip:].view(
-                tensor.shape
-            )
+            twin = torch.empty(skip + tensor.numel(), dtype=tensor.dtype, device="cuda")[skip:].view(tensor.shape)
             self.tensors[id(tensor)] = tensor, tensor._version, twin.copy_(tensor)
         return self.tensors[id(tensor)][2]
 

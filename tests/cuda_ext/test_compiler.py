@@ -48,9 +48,7 @@ def test_kernels_compile_without_spills_or_warnings(architecture):
 def compilations(tmp_path, monkeypatch):
     calls, compile_program = [], compiler.compile_program
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
-    monkeypatch.setattr(
-        compiler, "compile_program", lambda *given: calls.append(given) or compile_program(*given)
-    )
+    monkeypatch.setattr(compiler, "compile_program", lambda *given: calls.append(given) or compile_program(*given))
     return calls
 
 

@@ -25,9 +25,7 @@ def lookup_of(table, ids, bag=1, name="f"):
 
 
 def stepped(weight, lookup):
-    return weight.index_add(
-        0, lookup.ids, lookup.grad.repeat_interleave(lookup.offsets.diff(), dim=0), alpha=-0.5
-    )
+    return weight.index_add(0, lookup.ids, lookup.grad.repeat_interleave(lookup.offsets.diff(), dim=0), alpha=-0.5)
 
 
 def keep_busy():
@@ -74,9 +72,7 @@ def test_steps_with_a_changing_rate_and_clipping_never_wait_for_the_gpu():
             kernel.forward(lookup, training=True)
             gradient = Gradient(table, [lookup])
             gradient.scale = kernel.squared_norms([gradient]).sum().rsqrt().float()
-            kernel.update(
-                [(gradient, Step(Rule.ROW_WISE_ADAGRAD, Coefficients(1 / number, 1e-8), state, number))]
-            )
+            kernel.update([(gradient, Step(Rule.ROW_WISE_ADAGRAD, Coefficients(1 / number, 1e-8), state, number))])
 
     # The first rounds load the kernels and fill torch's pools.
     for _ in range(2):

@@ -41,9 +41,7 @@ def draw(seed):
     random.seed(seed)
     torch.manual_seed(seed)
     dtype = random.choice((torch.int32, torch.int64))
-    lengths = torch.randint(
-        random.choice((1, 2, 6)), (random.randint(1, 5), random.randint(1, 7)), dtype=dtype
-    )
+    lengths = torch.randint(random.choice((1, 2, 6)), (random.randint(1, 5), random.randint(1, 7)), dtype=dtype)
     ids = torch.randint(60, (int(lengths.sum()),), dtype=dtype)
     return lengths, ids, random.choice((None, torch.randn(len(ids))))
 
@@ -89,9 +87,7 @@ def test_bucketizing_by_blocks_of_rows(ours):
         arguments = lengths.flatten(), ids, *flags, blocks, random.randint(1, 4), weights
         agree(ours, "block_bucketize_sparse_features", *arguments)
         agree(ours, "block_bucketize_sparse_features", *arguments, None, -1, None, True)
-        batches = torch.tensor(
-            [1] * (len(lengths) - 1) + [lengths.numel() - len(lengths) + 1], dtype=ids.dtype
-        )
+        batches = torch.tensor([1] * (len(lengths) - 1) + [lengths.numel() - len(lengths) + 1], dtype=ids.dtype)
         agree(ours, "block_bucketize_sparse_features", *arguments, batches, int(batches.max()))
 
 

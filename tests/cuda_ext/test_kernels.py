@@ -39,9 +39,7 @@ def random_step(kernel, seed, rule, dtype, widths):
         check_forward(kernel, lookup)
         draw.leave_out_some_ids(lookup)
     stepped = draw.sample(tables, draw.randint(1, len(tables)))
-    gradients = [
-        draw.gradient(table, draw.sample(lookups, draw.randint(1, len(lookups)))) for table in stepped
-    ]
+    gradients = [draw.gradient(table, draw.sample(lookups, draw.randint(1, len(lookups)))) for table in stepped]
     check_norms(kernel, gradients)
     optimizers = {table: draw.optimizer(rule) for table in tables}
     check_update(kernel, gradients, optimizers, {table: state_for(table, rule) for table in tables}, number=3)
@@ -62,9 +60,7 @@ def random_cases():
             yield pytest.param("emulated", *values, id=f"emulated-{name}")
 
 
-@pytest.mark.parametrize(
-    ("kernel", "case", "rule", "dtype", "widths"), list(random_cases()), indirect=["kernel"]
-)
+@pytest.mark.parametrize(("kernel", "case", "rule", "dtype", "widths"), list(random_cases()), indirect=["kernel"])
 def test_random_steps_equal_the_reference(kernel, case, rule, dtype, widths):
     for seed in range(12 if isinstance(kernel, OnGpu) else 4):
         random_step(kernel, 100 * case + seed, rule, dtype, widths)
@@ -72,13 +68,7 @@ def test_random_steps_equal_the_reference(kernel, case, rule, dtype, widths):
 
 @pytest.mark.parametrize(
     ("width", "rule"),
-    [
-        (1, Rule.ADAGRAD),
-        (16, Rule.SGD),
-        (64, Rule.ROW_WISE_ADAGRAD),
-        (257, Rule.ADAM),
-        (1280, Rule.ROW_WISE_ADAGRAD),
-    ],
+    [(1, Rule.ADAGRAD), (16, Rule.SGD), (64, Rule.ROW_WISE_ADAGRAD), (257, Rule.ADAM), (1280, Rule.ROW_WISE_ADAGRAD)],
 )
 def test_runs_of_every_length_cross_chunks_and_blocks(kernel, width, rule):
     torch.manual_seed(0)
@@ -143,14 +133,7 @@ def test_stochastic_rounding_draws_the_bits_of_the_host_kernel(kernel, dtype):
     seed = (7 + 4 * 0x2545F4914F6CDD1D) % 2**63
     torch.ops.lightning_rec.tbe_update(
         *([on_host], [], Rule.SGD, [*step.coefficients, torch.inf], [seed, 2**33, 5], None),
-        *(
-            [0, 0, 0, 0],
-            [lookup.ids],
-            [lookup.offsets],
-            [None],
-            [lookup.grad],
-            torch.zeros(3, dtype=torch.int64),
-        ),
+        *([0, 0, 0, 0], [lookup.ids], [lookup.offsets], [None], [lookup.grad], torch.zeros(3, dtype=torch.int64)),
     )
     kernel.update([(Gradient(table, [lookup]), step)])
     assert torch.equal(table.weight, on_host)
@@ -219,8 +202,7 @@ def test_an_id_outside_its_table_is_named(kernel, pooled, bad):
 
 @pytest.mark.parametrize("pooled", [True, False])
 @pytest.mark.parametrize(
-    "offsets",
-    [[0, 1, 2, 3, 3], [0, 1, 2, 3, 2**40], [1, 1, 2, 3, 4], [0, 3, 1, 3, 4], [0, -(2**40), 2, 3, 4], [0]],
+    "offsets", [[0, 1, 2, 3, 3], [0, 1, 2, 3, 2**40], [1, 1, 2, 3, 4], [0, 3, 1, 3, 4], [0, -(2**40), 2, 3, 4], [0]]
 )
 def test_offsets_that_do_not_fit_the_ids_are_named_before_the_ids_that_they_misplace(kernel, pooled, offsets):
     lookup = two_features(pooled, [45, 45, 45, 1], offsets)
@@ -265,6 +247,4 @@ def test_a_planted_indexing_fault_is_caught(tmp_path, monkeypatch, file, right, 
     assert right in text
     (sources / file).write_text(text.replace(right, wrong))
     with pytest.raises(AssertionError, match="not close"):
-        test_runs_of_every_length_cross_chunks_and_blocks(
-            Emulator(tmp_path, sources).kernel(monkeypatch), 16, Rule.SGD
-        )
+        test_runs_of_every_length_cross_chunks_and_blocks(Emulator(tmp_path, sources).kernel(monkeypatch), 16, Rule.SGD)

@@ -35,11 +35,7 @@ OPTIMIZERS = {
 
 
 def on_gpu(strategy=None, **options):
-    return {
-        "accelerator": "cuda",
-        "strategy": {"use_experimental_tbe": True, **(strategy or {})},
-        **options,
-    }
+    return {"accelerator": "cuda", "strategy": {"use_experimental_tbe": True, **(strategy or {})}, **options}
 
 
 @pytest.fixture
@@ -159,9 +155,7 @@ def test_a_bad_id_in_the_last_prediction_is_named():
 def train_every_kind_as_one_of_two_ranks():
     # NCCL refuses two ranks on one GPU. Lightning would bind gloo's group to the device, after which torch
     # cannot make the subgroups of table_row_wise.
-    torch.distributed.init_process_group(
-        "gloo", rank=this_rank(), world_size=2, timeout=timedelta(seconds=60)
-    )
+    torch.distributed.init_process_group("gloo", rank=this_rank(), world_size=2, timeout=timedelta(seconds=60))
     results = {}
     for kind in KINDS:
         strategy = {"sharding": kind, "process_group_backend": "gloo"}

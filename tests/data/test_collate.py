@@ -22,9 +22,7 @@ def parts(sparse):
 @pytest.mark.parametrize("workers", [0, 1])
 def test_features_and_weights_become_one_jagged_tensor(workers):
     collate_fn = partial(collate, features=["user", "seen"], weights={"seen": "stars"})
-    [batch] = DataLoader(
-        SAMPLES, 3, collate_fn=collate_fn, num_workers=workers, pin_memory=True, timeout=60 * workers
-    )
+    [batch] = DataLoader(SAMPLES, 3, collate_fn=collate_fn, num_workers=workers, pin_memory=True, timeout=60 * workers)
     assert list(batch) == ["age", "sparse"]
     assert batch["age"].tolist() == [0.25, 0.5, 1.0]
     assert parts(batch["sparse"]) == (

@@ -16,9 +16,7 @@ def numbered(write, monkeypatch):
     monkeypatch.setattr(loader, "WINDOW_BLOCKS", 4)
 
     def make(count, **options):
-        text = "".join(
-            f"{n},u{n},{'|'.join(str(n + k) for k in range(n % 4))},{n % 2}\n" for n in range(count)
-        )
+        text = "".join(f"{n},u{n},{'|'.join(str(n + k) for k in range(n % 4))},{n % 2}\n" for n in range(count))
         return TabularData(write("n,user,tags,y\n" + text, f"{count}.csv"), "y", "n", "tags", **options)
 
     return make

@@ -101,9 +101,7 @@ def test_columns_without_a_header_are_named_by_position(write):
 
 
 @pytest.mark.parametrize("zipped", [False, True])
-@pytest.mark.parametrize(
-    "retyped", [{}, {"user": [7.0, 12.0, 7.0, 305.0], "clicked": [True, False, False, True]}]
-)
+@pytest.mark.parametrize("retyped", [{}, {"user": [7.0, 12.0, 7.0, 305.0], "clicked": [True, False, False, True]}])
 def test_parquet_gives_the_ids_of_csv(write, tmp_path, retyped, zipped):
     path = tmp_path / "rows.parquet"
     pq.write_table(pa.table(COLUMNS | retyped), path)

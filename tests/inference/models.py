@@ -35,12 +35,7 @@ def features(keys, samples, weighted=False):
 def pooled_table(name, dim, keys, pooling=PoolingType.SUM):
     rows = ROWS[keys[0]]
     return EmbeddingBagConfig(
-        name=name,
-        num_embeddings=rows,
-        embedding_dim=dim,
-        feature_names=keys,
-        pooling=pooling,
-        init_fn=nn.init.normal_,
+        name=name, num_embeddings=rows, embedding_dim=dim, feature_names=keys, pooling=pooling, init_fn=nn.init.normal_
     )
 
 
@@ -60,9 +55,7 @@ class Collections(nn.Module):
         self.weighted = EmbeddingBagCollection([pooled_table("words", 6, ["query"])], is_weighted=True)
         self.sequences = EmbeddingCollection(
             [
-                EmbeddingConfig(
-                    name="history", num_embeddings=29, embedding_dim=7, feature_names=["liked", "seen"]
-                ),
+                EmbeddingConfig(name="history", num_embeddings=29, embedding_dim=7, feature_names=["liked", "seen"]),
                 EmbeddingConfig(name="tags", num_embeddings=3, embedding_dim=7, feature_names=["genre"]),
             ]
         )
@@ -121,9 +114,7 @@ class Scorer(nn.Module):
 
     def __init__(self):
         super().__init__()
-        self.tables = EmbeddingBagCollection(
-            [pooled_table("users", 8, ["user"]), pooled_table("movies", 8, ["seen"])]
-        )
+        self.tables = EmbeddingBagCollection([pooled_table("users", 8, ["user"]), pooled_table("movies", 8, ["seen"])])
         self.head = nn.Linear(2 + 16, 1)
 
     def forward(self, dense, sparse):

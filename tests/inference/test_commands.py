@@ -73,9 +73,7 @@ def fit_rows(folder, file, *options, world=1):
 @pytest.fixture(scope="module")
 def trained(file, tmp_path_factory):
     """A checkpoint, and the eager model's score for each row of the file."""
-    checkpoint = fit_rows(
-        tmp_path_factory.mktemp("fit"), file, f"--config={CONFIGS / 'split_optimizer.yaml'}"
-    )
+    checkpoint = fit_rows(tmp_path_factory.mktemp("fit"), file, f"--config={CONFIGS / 'split_optimizer.yaml'}")
     model = eager_model(checkpoint)
     dense, sparse, _ = all_rows(file, model.encoding)
     return checkpoint, model(dense, sparse).sigmoid()
@@ -143,13 +141,7 @@ def test_a_wrong_path_is_refused_before_anything_is_overwritten(trained, file, t
         "is a folder": ["export", "--ckpt_path", checkpoint, "--output", tmp_path],
         "There is no checkpoint": ["export", "--ckpt_path", tmp_path / "absent.ckpt"],
         "would overwrite the rows": ["predict", "--ckpt_path", checkpoint, "--output", file],
-        "ends in .csv or .parquet": [
-            "predict",
-            "--ckpt_path",
-            checkpoint,
-            "--output",
-            tmp_path / "scores.txt",
-        ],
+        "ends in .csv or .parquet": ["predict", "--ckpt_path", checkpoint, "--output", tmp_path / "scores.txt"],
         "Cannot write": ["predict", *QUIET, "--ckpt_path", checkpoint, "--output", file / "scores.csv"],
     }
     for cause, args in refusals.items():

@@ -42,9 +42,7 @@ def test_a_causal_transformer_exports_with_its_length_dynamic_up_to_its_limit(se
         return hidden[:, -1].view(len(items), -1)
 
     encoder = nn.TransformerEncoder(nn.TransformerEncoderLayer(8, 2, 8, batch_first=True), 1)
-    model = Function(
-        forward, items=nn.Embedding(9, 8, padding_idx=0), positions=nn.Embedding(7, 8), encoder=encoder
-    )
+    model = Function(forward, items=nn.Embedding(9, 8, padding_idx=0), positions=nn.Embedding(7, 8), encoder=encoder)
     predictor = check(served, model, lambda size: (torch.randint(9, (size, size + 2)),), shards=2)
     with pytest.raises(IndexError, match="id 7, but table 'positions' has 7 rows"):
         predictor(torch.ones(1, 8, dtype=torch.int64))
@@ -53,19 +51,12 @@ def test_a_causal_transformer_exports_with_its_length_dynamic_up_to_its_limit(se
 def test_features_may_be_permuted_split_read_and_made_inside_the_model(served):
     def forward(m, sparse, user):
         chosen, _ = sparse.permute([2, 0, 1]).split([2, 1])
-        made = KeyedJaggedTensor(
-            ["seen", "user"], torch.cat([user % 29, user]), lengths=user.new_ones(2 * len(user))
-        )
+        made = KeyedJaggedTensor(["seen", "user"], torch.cat([user % 29, user]), lengths=user.new_ones(2 * len(user)))
         genres = sparse["genre"]
         return m.tables(chosen).values() + m.tables(made).values(), m.bag(genres.values(), genres.offsets())
 
     model = Function(forward, tables=Scorer().tables, bag=nn.EmbeddingBag(3, 4, include_last_offset=True))
-    check(
-        served,
-        model,
-        lambda size: (features(["user", "genre", "seen"], size), torch.randint(41, (size,))),
-        shards=2,
-    )
+    check(served, model, lambda size: (features(["user", "genre", "seen"], size), torch.randint(41, (size,))), shards=2)
 
 
 def test_subclasses_and_hooks_keep_their_behaviour(served):
@@ -108,9 +99,7 @@ def test_nested_arguments_need_neither_their_classes_nor_their_unused_parts(serv
 
 
 def test_a_branch_on_a_size_becomes_a_check_of_each_request(served):
-    model = Function(
-        lambda m, ids: m.items(ids).sum(1) * (2 if ids.shape[1] > 5 else 1), items=nn.Embedding(9, 4)
-    )
+    model = Function(lambda m, ids: m.items(ids).sum(1) * (2 if ids.shape[1] > 5 else 1), items=nn.Embedding(9, 4))
     predictor = check(served, model, lambda size: (torch.randint(9, (size, size + 1)),))
     with pytest.raises(RuntimeError, match=r"exported for inputs with inputs\[0\].shape\[1\] <= 5"):
         predictor(torch.ones(1, 6, dtype=torch.int64))
@@ -144,10 +133,7 @@ def counts_calls(m, rows):
 
 
 UNEXPORTABLE = {
-    "branch on values": (
-        lambda m, rows: rows if rows.sum() > 0 else -rows,
-        r"test_export.py:\d+ .*rows.sum\(\) > 0",
-    ),
+    "branch on values": (lambda m, rows: rows if rows.sum() > 0 else -rows, r"test_export.py:\d+ .*rows.sum\(\) > 0"),
     "NumPy": (lambda m, rows: torch.from_numpy(rows.numpy()), r"cannot trace the model at .*test_export.py"),
     "custom operator": (lambda m, rows: twice(rows), "uses 'twice.default'"),
     "randomness": (lambda m, rows: rows + torch.rand(4), "differs from the eager model on the example"),
@@ -162,9 +148,7 @@ UNEXPORTABLE = {
 @pytest.mark.parametrize("name", UNEXPORTABLE)
 def test_what_cannot_be_exported_is_refused_with_the_cause_and_the_old_file_stays(name, tmp_path):
     function, cause = UNEXPORTABLE[name]
-    model = Function(
-        lambda m, ids: function(m, m.items(ids)), items=nn.Embedding(9, 4), norm=nn.BatchNorm1d(4)
-    )
+    model = Function(lambda m, ids: function(m, m.items(ids)), items=nn.Embedding(9, 4), norm=nn.BatchNorm1d(4))
     path = tmp_path / "model.lrec"
     path.write_text("older")
     with pytest.raises(ExportError, match=cause):

@@ -45,9 +45,7 @@ def rewritten(source, target, member, change):
 
 
 def test_a_newer_format_is_refused_by_name(scorer, tmp_path):
-    path = rewritten(
-        scorer[1], tmp_path / "new.lrec", "manifest.json", lambda m: m.update(version=2, model=None)
-    )
+    path = rewritten(scorer[1], tmp_path / "new.lrec", "manifest.json", lambda m: m.update(version=2, model=None))
     with pytest.raises(ExportError, match=r"new.lrec.*format version 2.*Upgrade"):
         load(path)
 
@@ -60,12 +58,7 @@ def test_a_missing_member_is_refused_by_name(member, scorer, tmp_path):
 
 def test_a_damaged_file_is_refused_by_name_or_still_gives_the_right_results(scorer, tmp_path):
     model, source = scorer
-    whole, path, request, draw = (
-        source.read_bytes(),
-        tmp_path / "bad.lrec",
-        Scorer.request(50),
-        random.Random(0),
-    )
+    whole, path, request, draw = (source.read_bytes(), tmp_path / "bad.lrec", Scorer.request(50), random.Random(0))
     damaged = [whole[:size] for size in (0, 3, len(whole) // 2, len(whole) - 1)]
     # The directory at the end has no checksum of its own.
     for place in [*draw.sample(range(len(whole)), 60), *draw.sample(range(len(whole) - 450, len(whole)), 90)]:
@@ -111,9 +104,7 @@ def test_pickles_are_refused_unopened(tmp_path):
     ],
 )
 def test_a_graph_may_name_only_tensor_operators_and_their_arguments(change, cause, scorer, tmp_path):
-    path = rewritten(
-        scorer[1], tmp_path / "m.lrec", "graph.json", lambda graph: graph["nodes"][-1].update(change)
-    )
+    path = rewritten(scorer[1], tmp_path / "m.lrec", "graph.json", lambda graph: graph["nodes"][-1].update(change))
     with pytest.raises(ExportError, match=cause):
         load(path)
 

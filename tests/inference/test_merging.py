@@ -11,9 +11,7 @@ from tests.inference.models import Collections, Function, Plain, assert_eager
 
 
 @pytest.fixture(
-    scope="module",
-    params=product((Collections, Plain), (1, 2, 3, 4)),
-    ids=lambda case: f"{case[0].__name__}-{case[1]}",
+    scope="module", params=product((Collections, Plain), (1, 2, 3, 4)), ids=lambda case: f"{case[0].__name__}-{case[1]}"
 )
 def case(request, tmp_path_factory):
     kind, shards = request.param
@@ -25,8 +23,7 @@ def case(request, tmp_path_factory):
 
 def random_requests(model):
     return [
-        model.request(size)
-        for size in (torch.randint(-3, 6, (int(torch.randint(1, 7, ())),)).clamp(min=1).tolist())
+        model.request(size) for size in (torch.randint(-3, 6, (int(torch.randint(1, 7, ())),)).clamp(min=1).tolist())
     ]
 
 
@@ -72,8 +69,7 @@ def test_graphs_hold_tensors_only(case, monkeypatch):
             assert node.op != "call_module"
             assert not str(getattr(node.target, "__module__", "")).startswith(("torchrec", "tests"))
             kinds = {
-                type(leaf)
-                for leaf in tree_leaves(value, is_leaf=lambda v: not isinstance(v, tuple | list | dict))
+                type(leaf) for leaf in tree_leaves(value, is_leaf=lambda v: not isinstance(v, tuple | list | dict))
             }
             # Numbers are sizes, and None is an absent weight or the result of an assertion.
             assert kinds <= {torch.Tensor, torch.Size, int, bool, type(None)}, node
@@ -123,9 +119,7 @@ def test_sequences_of_different_widths_run_in_separate_calls(served):
 
 
 def test_bags_given_by_lengths_merge(served):
-    model = Function(
-        lambda m, ids, lengths: m.bag(ids, lengths.cumsum(0) - lengths), bag=nn.EmbeddingBag(9, 4)
-    )
+    model = Function(lambda m, ids, lengths: m.bag(ids, lengths.cumsum(0) - lengths), bag=nn.EmbeddingBag(9, 4))
     # As many ids as samples, so that sizes alone cannot tell which input is which.
     predictor = served(model, (torch.tensor([1, 2, 3]), torch.tensor([1, 1, 1])))
     requests = [(torch.tensor([4, 5, 6]), torch.tensor([0, 3])), (torch.tensor([7]), torch.tensor([1, 0, 0]))]
@@ -138,9 +132,7 @@ def test_bags_given_by_lengths_merge(served):
 def test_a_lone_sample_keeps_its_dimension_after_squeeze(served):
     model = Function(lambda m, ids: m.bias(ids).squeeze(), bias=nn.Embedding(9, 1))
     predictor = served(model, (torch.tensor([1, 2]),))
-    assert (
-        predictor(torch.tensor([3])).tolist() == predictor.predict_many([torch.tensor([3])] * 2)[0].tolist()
-    )
+    assert predictor(torch.tensor([3])).tolist() == predictor.predict_many([torch.tensor([3])] * 2)[0].tolist()
     assert predictor(torch.tensor([3])).tolist() == model.bias.weight[3].tolist()
 
 
@@ -166,9 +158,7 @@ def test_a_model_whose_samples_affect_each_other_is_never_merged(name, served):
 
 
 def test_padding_to_the_longest_bag_is_caught_even_by_an_example_of_empty_bags(served):
-    model = Function(
-        lambda m, sparse: m.ec(sparse)["seen"].to_padded_dense().add(1).sum(1), ec=Collections().sequences
-    )
+    model = Function(lambda m, sparse: m.ec(sparse)["seen"].to_padded_dense().add(1).sum(1), ec=Collections().sequences)
     _, sparse, _ = Collections.request(1)
     empty = type(sparse)(sparse.keys(), sparse.values()[:0], lengths=sparse.lengths() * 0)
     with pytest.warns(UserWarning, match="depends on the other samples"):

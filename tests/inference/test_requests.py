@@ -14,28 +14,16 @@ def sparse(values=(1, 2), lengths=(1, 1), keys=("user", "seen"), **options):
 
 
 MALFORMED = {
-    "id past the table": (
-        (DENSE, sparse([1, 29])),
-        IndexError,
-        "'seen' has id 29, but table 'movies' has 29 rows",
-    ),
+    "id past the table": ((DENSE, sparse([1, 29])), IndexError, "'seen' has id 29, but table 'movies' has 29 rows"),
     "negative id": ((DENSE, sparse([-5, 2])), IndexError, "'user' has id -5"),
     "too few ids": ((DENSE, sparse(lengths=[2, 1])), ValueError, "do not fit its 2 ids: they hold 3"),
     "too many ids": ((DENSE, sparse(lengths=[0, 1])), ValueError, "do not fit its 2 ids: they hold 1"),
     "negative length": ((DENSE, sparse(lengths=[3, -1])), ValueError, "negative length"),
     "length that wraps": ((DENSE, sparse(lengths=[2**32 + 1, 1])), ValueError, "do not fit int32"),
     "ragged keys": ((DENSE, sparse(lengths=[1, 1, 0])), ValueError, "3 lengths for 2 keys"),
-    "batch size per key": (
-        (DENSE, sparse(stride_per_key_per_rank=[[2], [0]])),
-        ValueError,
-        "batch size per key",
-    ),
+    "batch size per key": ((DENSE, sparse(stride_per_key_per_rank=[[2], [0]])), ValueError, "batch size per key"),
     "missing key": ((DENSE, sparse(keys=["user", "film"])), KeyError, r"lacks the features \['seen'\]"),
-    "bad lengths in other order": (
-        (DENSE, sparse(lengths=[9, 9], keys=["seen", "user"])),
-        ValueError,
-        "hold 18",
-    ),
+    "bad lengths in other order": ((DENSE, sparse(lengths=[9, 9], keys=["seen", "user"])), ValueError, "hold 18"),
     "ids as floats": ((DENSE, sparse([1.5, 2.0])), TypeError, "is float32, but the model takes int64"),
     "ids in a matrix": ((DENSE, sparse([[1], [2]])), ValueError, "one dimension"),
     "wrong width": ((torch.zeros(1, 3), sparse()), ValueError, r"shape \[1, 3\], but .* \[batch, 2\]"),

@@ -31,15 +31,11 @@ def post(port, sample):
 
 @pytest.fixture
 def port(scorer, tmp_path):
-    (source,) = [
-        code for code in re.findall(r"```python\n(.*?)```", MANUAL.read_text(), re.S) if "litserve" in code
-    ]
+    (source,) = [code for code in re.findall(r"```python\n(.*?)```", MANUAL.read_text(), re.S) if "litserve" in code]
     (tmp_path / "app.py").write_text(source)
     (tmp_path / "model.lrec").symlink_to(scorer[1])
     port, deadline = free_port(), time.monotonic() + 180
-    with subprocess.Popen(
-        [sys.executable, "app.py", str(port)], cwd=tmp_path, start_new_session=True
-    ) as server:
+    with subprocess.Popen([sys.executable, "app.py", str(port)], cwd=tmp_path, start_new_session=True) as server:
         try:
             while True:
                 assert server.poll() is None
@@ -57,10 +53,7 @@ def port(scorer, tmp_path):
 def test_the_manuals_server_answers_concurrent_clients_and_refuses_a_bad_one(scorer, port):
     requests = [Scorer.request(1) for _ in range(24)]
     samples = [
-        {
-            "dense": dense[0].tolist(),
-            "sparse": {key: sparse[key].values().tolist() for key in ("seen", "user")},
-        }
+        {"dense": dense[0].tolist(), "sparse": {key: sparse[key].values().tolist() for key in ("seen", "user")}}
         for dense, sparse in requests
     ]
     samples.insert(10, {"dense": [0, 1], "sparse": {"user": [41], "seen": []}})

@@ -43,9 +43,7 @@ def test_a_sharded_model_exports_as_the_same_model_unsharded(kind, tmp_path):
         make_model, batches = TrainedPlain, plain_batches
         sharding = {"users": "row_wise", "history": "column_wise", "grid": "table_wise", "words": "row_wise"}
         requests = [Plain.request(size) for size in (4, 1, 3)]
-    first, second = ranks.run(
-        train_and_export, make_model, batches, requests[0], sharding, tmp_path, time_limit=90
-    )
+    first, second = ranks.run(train_and_export, make_model, batches, requests[0], sharding, tmp_path, time_limit=90)
     before, after, result, reports = first
 
     unsharded = make_model()
@@ -63,10 +61,7 @@ def fail_to_export(folder):
     model, rank = toy.Toy(), toy.this_rank()
     toy.make_trainer(2, strategy={"sharding": "row_wise"}).fit(model, toy.make_batches(rank, steps=1))
     example, errors = (toy.make_batch(0).features,), []
-    for args in [
-        (example, folder / "file" / "model.lrec"),
-        (example, folder / "m", "int3" if rank else "int8"),
-    ]:
+    for args in [(example, folder / "file" / "model.lrec"), (example, folder / "m", "int3" if rank else "int8")]:
         with pytest.raises((OSError, RuntimeError, ValueError)) as caught:
             export(model, *args)
         errors.append(str(caught.value))

@@ -72,9 +72,7 @@ def test_a_full_queue_refuses_and_closing_finishes_what_was_accepted(scorer):
 
 
 def test_an_oversized_request_fails_alone(scorer):
-    many_ids = KeyedJaggedTensor(
-        ["user", "seen"], torch.ones(101, dtype=torch.int64), lengths=torch.tensor([1, 100])
-    )
+    many_ids = KeyedJaggedTensor(["user", "seen"], torch.ones(101, dtype=torch.int64), lengths=torch.tensor([1, 100]))
     with load(scorer[1], max_batch_size=4, max_ids=100, max_wait=NEVER) as predictor:
         good, wide = predictor.submit(*Scorer.request(3)), predictor.submit(*Scorer.request(5))
         long = predictor.submit(torch.zeros(1, 2), many_ids)

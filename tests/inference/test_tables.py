@@ -25,9 +25,7 @@ def test_quantized_tables_give_the_results_of_rounded_weights(kind, shards, dtyp
     predictor = served(model, kind.request(3), table_dtype=dtype, shards=shards)
     reference = copy.deepcopy(model)
     for module in reference.modules():
-        if isinstance(module, nn.Embedding | nn.EmbeddingBag) and (
-            module.embedding_dim > 1 or dtype == "fp16"
-        ):
+        if isinstance(module, nn.Embedding | nn.EmbeddingBag) and (module.embedding_dim > 1 or dtype == "fp16"):
             module.weight.data = rounded(module.weight.data, dtype)
     requests = [kind.request(size) for size in (1, 6, 2)]
     assert_eager(predictor.predict_many(requests), reference, requests)
@@ -72,11 +70,7 @@ def test_tables_that_are_more_than_looked_up_stay_ordinary_and_exact(served):
         hidden = m.read(ids).sum(1) + m.tied(ids).sum(1) + m.largest(ids)
         return hidden @ m.read.weight.T + m.head(hidden)
 
-    tables = {
-        "read": nn.Embedding(9, 8),
-        "tied": nn.Embedding(9, 8),
-        "largest": nn.EmbeddingBag(9, 8, mode="max"),
-    }
+    tables = {"read": nn.Embedding(9, 8), "tied": nn.Embedding(9, 8), "largest": nn.EmbeddingBag(9, 8, mode="max")}
     model = Function(forward, head=nn.Linear(8, 9), **tables)
     model.head.weight = model.tied.weight
     predictor = served(model, (torch.randint(9, (2, 3)),), table_dtype="int4", shards=2)
@@ -90,9 +84,7 @@ def test_tables_that_are_more_than_looked_up_stay_ordinary_and_exact(served):
 
 
 def test_a_weight_that_two_lookups_share_is_stored_once(served):
-    model = Function(
-        lambda m, ids: m.one(ids).sum(1) * m.bag(ids), one=nn.Embedding(9, 8), bag=nn.EmbeddingBag(9, 8)
-    )
+    model = Function(lambda m, ids: m.one(ids).sum(1) * m.bag(ids), one=nn.Embedding(9, 8), bag=nn.EmbeddingBag(9, 8))
     model.bag.weight = model.one.weight
     request = (torch.randint(9, (2, 3)),)
     predictor = served(model, request, shards=2)
@@ -122,6 +114,4 @@ def test_shards_on_cuda_devices_give_the_results_of_the_cpu(kind, dtype, shards,
             for form in (some, [on_cuda.bucketize(*request) for request in some]):
                 # The CUDA kernel turns codes into values in half precision.
                 slack = {"atol": 2e-2, "rtol": 0} if dtype.startswith("int") else {}
-                torch.testing.assert_close(
-                    plain(on_cuda.predict_many(form)), expected, check_device=False, **slack
-                )
+                torch.testing.assert_close(plain(on_cuda.predict_many(form)), expected, check_device=False, **slack)

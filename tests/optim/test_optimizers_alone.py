@@ -27,10 +27,7 @@ def test_row_wise_adagrad_divides_each_row_by_the_root_of_its_mean_squares(spars
 def test_row_wise_adagrad_is_adagrad_where_a_row_is_one_number():
     ours, theirs = (nn.ParameterList([torch.tensor(2.0), torch.arange(3.0)]) for _ in range(2))
     options = {"lr": 0.1, "weight_decay": 0.2, "maximize": True}
-    for parameters, optimizer in (
-        (ours, RowWiseAdagrad(ours, **options)),
-        (theirs, Adagrad(theirs, **options)),
-    ):
+    for parameters, optimizer in ((ours, RowWiseAdagrad(ours, **options)), (theirs, Adagrad(theirs, **options))):
         for _ in range(3):
             optimizer.zero_grad()
             (parameters[0] * parameters[1].sin()).sum().backward()

@@ -28,10 +28,7 @@ from torchrec import KeyedJaggedTensor
 
 def rebuilt(batch, keys=None, **changes):
     parts = [batch.features[key if key in ROWS else "a"] for key in keys or ROWS]
-    fields = {
-        name: torch.cat([getattr(part, name)() for part in parts])
-        for name in ("values", "weights", "lengths")
-    }
+    fields = {name: torch.cat([getattr(part, name)() for part in parts]) for name in ("values", "weights", "lengths")}
     fields |= {name: change(fields[name]) for name, change in changes.items()}
     return Batch(batch.labels, KeyedJaggedTensor(list(keys or ROWS), **fields))
 
@@ -45,32 +42,12 @@ def with_last(value):
 
 
 FAULTS = {
-    "id too large": (
-        {"values": with_first(40)},
-        IndexError,
-        "Feature 'a' has id 40, but table '.*' has 40 rows",
-    ),
+    "id too large": ({"values": with_first(40)}, IndexError, "Feature 'a' has id 40, but table '.*' has 40 rows"),
     "negative id": ({"values": with_first(-5)}, IndexError, "Feature 'a' has id -5"),
-    "id too large in a sequence": (
-        {"values": with_last(9)},
-        IndexError,
-        "'u' has id 9, but table 'tiny' has 9 rows",
-    ),
-    "lengths too long": (
-        {"lengths": lambda lengths: lengths + 1},
-        ValueError,
-        "lengths of features 'a'.* add up to",
-    ),
-    "lengths too short": (
-        {"lengths": lambda lengths: lengths // 2},
-        ValueError,
-        "lengths of features 'a'.* add up to",
-    ),
-    "negative length": (
-        {"lengths": with_first(-1)},
-        ValueError,
-        "lengths of feature 'a'.*must not be negative",
-    ),
+    "id too large in a sequence": ({"values": with_last(9)}, IndexError, "'u' has id 9, but table 'tiny' has 9 rows"),
+    "lengths too long": ({"lengths": lambda lengths: lengths + 1}, ValueError, "lengths of features 'a'.* add up to"),
+    "lengths too short": ({"lengths": lambda lengths: lengths // 2}, ValueError, "lengths of features 'a'.* add up to"),
+    "negative length": ({"lengths": with_first(-1)}, ValueError, "lengths of feature 'a'.*must not be negative"),
     "a length missing": ({"lengths": lambda lengths: lengths[1:]}, ValueError, "41 lengths for 7 features"),
     "key missing": ({"keys": "abwstu"}, ValueError, "no feature 'c', which 'bags' looks up"),
     "no weights": (
@@ -100,9 +77,7 @@ def fit_until_fault(world, fault, step, strategy):
 @pytest.mark.parametrize("world", [1, 2])
 def test_a_bad_batch_ends_every_rank_with_the_cause_and_changes_no_weight(world, fault):
     expected = Reference(Toy()).train(global_batches(world)[:3])
-    for actual in ranks.run(
-        fit_until_fault, world, fault, 3, {"sharding": MIXED}, world=world, time_limit=60
-    ):
+    for actual in ranks.run(fit_until_fault, world, fault, 3, {"sharding": MIXED}, world=world, time_limit=60):
         assert_same(actual, expected)
 
 
@@ -114,9 +89,7 @@ def test_a_bad_batch_ends_every_rank_with_the_cause_and_changes_no_weight(world,
 @pytest.mark.parametrize("world", [1, 2])
 def test_ids_are_checked_on_every_path(world, step, strategy):
     expected = Reference(Toy()).train(global_batches(world)[:step])
-    for actual in ranks.run(
-        fit_until_fault, world, "id too large", step, strategy, world=world, time_limit=60
-    ):
+    for actual in ranks.run(fit_until_fault, world, "id too large", step, strategy, world=world, time_limit=60):
         assert_same(actual, expected)
 
 
@@ -126,14 +99,11 @@ def test_keys_may_change_order_or_number_and_ids_their_type_from_batch_to_batch_
         narrow = {"values": torch.Tensor.int, "lengths": torch.Tensor.int}
         variants = [{}, {}, {"keys": "utswcba"}, {"keys": "xabcwstu"}, narrow]
         return Loader(
-            rebuilt(b, **variants[(step + 2 * rank * (step > 0)) % 5])
-            for step, b in enumerate(make_batches(rank))
+            rebuilt(b, **variants[(step + 2 * rank * (step > 0)) % 5]) for step, b in enumerate(make_batches(rank))
         )
 
     expected = Reference(Toy()).train(global_batches(world))
-    for actual in ranks.run(
-        lambda: fit(Toy, world, batches=batches, strategy={"sharding": MIXED}), world=world
-    ):
+    for actual in ranks.run(lambda: fit(Toy, world, batches=batches, strategy={"sharding": MIXED}), world=world):
         assert_same(actual, expected)
 
 
@@ -151,8 +121,6 @@ def test_a_lookup_that_only_one_rank_changes_is_an_error_and_not_a_hang():
         def training_step(self, batch, batch_idx):
             return self.loss(rebuilt(batch) if batch_idx == 3 and self.global_rank == 1 else batch)
 
-    first, second = ranks.outcomes(
-        lambda: fit(Diverging, 2, strategy={"sharding": "row_wise"}), time_limit=60
-    )
+    first, second = ranks.outcomes(lambda: fit(Diverging, 2, strategy={"sharding": "row_wise"}), time_limit=60)
     assert isinstance(first, ranks.Failure)
     assert "The ranks are out of step" in second.message

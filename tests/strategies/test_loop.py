@@ -64,9 +64,7 @@ class Observed(Toy):
         return loss
 
     def on_train_batch_end(self, outputs, batch, batch_idx):
-        self.seen.append(
-            ("end", batch_idx, tag(batch), round(self.trainer.callback_metrics["loss"].item(), 4))
-        )
+        self.seen.append(("end", batch_idx, tag(batch), round(self.trainer.callback_metrics["loss"].item(), 4)))
 
     def validation_step(self, batch, batch_idx):
         self.seen.append(("validate", batch_idx, tag(batch)))
@@ -200,9 +198,7 @@ def test_ids_that_are_not_the_batchs_own_are_looked_up_as_they_are_in_the_step(h
         def training_step(self, batch, batch_idx):
             return self.loss(halved(batch, how == "changed in place") if batch_idx > 2 else batch)
 
-    expected = Reference(Toy()).train(
-        halved(b) if step > 2 else b for step, b in enumerate(global_batches(2))
-    )
+    expected = Reference(Toy()).train(halved(b) if step > 2 else b for step, b in enumerate(global_batches(2)))
     for actual in ranks.run(lambda: fit(Changing, 2, strategy={"sharding": MIXED})):
         assert_same(actual, expected)
 

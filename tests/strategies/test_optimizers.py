@@ -61,13 +61,7 @@ class SparseAdamByHand(torch.optim.Optimizer):
                 state["m"] = beta1 * state.get("m", 0) + (1 - beta1) * grad
                 state["v"] = beta2 * state.get("v", 0) + (1 - beta2) * grad**2
                 p *= 1 - lr * group["decay"]
-                p -= (
-                    lr
-                    * (1 - beta2**t) ** 0.5
-                    / (1 - beta1**t)
-                    * state["m"]
-                    / (state["v"].sqrt() + group["eps"])
-                )
+                p -= lr * (1 - beta2**t) ** 0.5 / (1 - beta1**t) * state["m"] / (state["v"].sqrt() + group["eps"])
 
 
 def by_hand(tables, dense):
@@ -76,13 +70,9 @@ def by_hand(tables, dense):
 
 FUSED = {
     "sgd": partial(SGD, lr=0.1),
-    "sgd with everything": partial(
-        SGD, lr=0.05, momentum=0.8, dampening=0.3, weight_decay=0.1, maximize=True
-    ),
+    "sgd with everything": partial(SGD, lr=0.05, momentum=0.8, dampening=0.3, weight_decay=0.1, maximize=True),
     "nesterov": partial(SGD, lr=0.05, momentum=0.8, nesterov=True),
-    "adagrad with everything": partial(
-        ADAGRAD, lr_decay=0.1, weight_decay=0.1, initial_accumulator_value=0.2
-    ),
+    "adagrad with everything": partial(ADAGRAD, lr_decay=0.1, weight_decay=0.1, initial_accumulator_value=0.2),
     "row-wise adagrad": partial(ROW_WISE, lr_decay=0.1, weight_decay=0.1, initial_accumulator_value=0.2),
 }
 
@@ -106,12 +96,7 @@ def test_adam_follows_the_rule_of_sparse_adam_on_every_kind(world, factory, opti
     settings = {"lr": 0.02, "eps": 1e-4}
     twin = Toy(by_hand(partial(SparseAdamByHand, **settings, **options), partial(factory, **settings)))
     expected = Reference(twin).train(global_batches(world))
-    check(
-        partial(Toy, on_everything(partial(factory, **settings))),
-        world,
-        expected,
-        strategy={"sharding": MIXED},
-    )
+    check(partial(Toy, on_everything(partial(factory, **settings))), world, expected, strategy={"sharding": MIXED})
 
 
 @pytest.mark.parametrize("factory", [Adam, SparseAdam])
@@ -141,12 +126,8 @@ def test_two_groups_that_start_equal_each_follow_their_own_schedule(world, ours)
 
 def test_a_scheduler_reaches_momentum_through_a_split_optimizer():
     def configure(model):
-        optimizer = SplitOptimizer(
-            model, partial(SGD, lr=0.1, momentum=0.9), partial(SGD, lr=0.1, momentum=0.9)
-        )
-        return [optimizer], [
-            {"scheduler": OneCycleLR(optimizer, [0.2, 0.05], total_steps=11), "interval": "step"}
-        ]
+        optimizer = SplitOptimizer(model, partial(SGD, lr=0.1, momentum=0.9), partial(SGD, lr=0.1, momentum=0.9))
+        return [optimizer], [{"scheduler": OneCycleLR(optimizer, [0.2, 0.05], total_steps=11), "interval": "step"}]
 
     check(partial(Toy, configure), 2, strategy={"sharding": MIXED})
 
@@ -181,9 +162,7 @@ def test_a_group_changes_exactly_when_its_rate_is_not_zero(fused_lr, non_fused_l
     )
 
     def kind_of(name):
-        return (
-            dense if name.startswith("dense") else non_fused if name.split(".")[-2] in replicated else fused
-        )
+        return dense if name.startswith("dense") else non_fused if name.split(".")[-2] in replicated else fused
 
     def separately(model):
         parts = [kind_of(name)([parameter]) for name, parameter in model.named_parameters()]
@@ -246,9 +225,7 @@ def test_an_optimizer_with_no_fused_form_trains_as_plain_torch_with_one_warning(
     def job():
         with warnings.catch_warnings(record=True) as caught:
             warnings.simplefilter("always")
-            return fit(partial(Toy, configure), world), [
-                w for w in caught if "no fused form" in str(w.message)
-            ]
+            return fit(partial(Toy, configure), world), [w for w in caught if "no fused form" in str(w.message)]
 
     expected = Reference(Toy(configure)).train(global_batches(world), lazy=False)
     results = ranks.run(job, world=world)
@@ -258,9 +235,7 @@ def test_an_optimizer_with_no_fused_form_trains_as_plain_torch_with_one_warning(
 
 
 @pytest.mark.parametrize(
-    "factory",
-    [ADAGRAD, ROW_WISE, partial(RMSprop, lr=0.003, eps=1e-3)],
-    ids=["adagrad", "row-wise", "rmsprop"],
+    "factory", [ADAGRAD, ROW_WISE, partial(RMSprop, lr=0.003, eps=1e-3)], ids=["adagrad", "row-wise", "rmsprop"]
 )
 @pytest.mark.parametrize("world", [1, 2])
 def test_fit_after_validate_uses_the_users_optimizer(world, factory):
@@ -289,9 +264,7 @@ def test_fit_after_validate_uses_the_users_optimizer(world, factory):
         (partial(SGD, lr=0.1, momentum=0.9), {"use_experimental_tbe": False}, "no momentum"),
     ],
 )
-def test_a_forced_choice_that_cannot_follow_the_optimizer_is_refused_on_every_rank(
-    factory, strategy, message
-):
+def test_a_forced_choice_that_cannot_follow_the_optimizer_is_refused_on_every_rank(factory, strategy, message):
     def job():
         with pytest.raises(ValueError, match=message):
             fit(partial(Toy, on_everything(factory)), 2, strategy=strategy)
@@ -305,9 +278,7 @@ def test_random_widths_bags_kinds_and_optimizers_give_the_reference(seed):
     world, width = draw.choice([1, 2, 2]), [1, 10][seed] if seed < 2 else draw.randint(1, 70)
     name = draw.choice([name for name in FUSED if "everything" not in name or "sgd" not in name])
     kinds = [kind for kind in KINDS if (kind, name) != ("column_wise", "row-wise adagrad")]
-    sharding = {
-        table: draw.choice(kinds) for table in ("shared", "mean", "again", "weighted", "history", "tiny")
-    }
+    sharding = {table: draw.choice(kinds) for table in ("shared", "mean", "again", "weighted", "history", "tiny")}
     batches = partial(make_batches, steps=4, size=draw.randint(1, 9), longest=draw.choice([1, 4, 60]))
 
     def configure(model):
@@ -326,16 +297,12 @@ def test_half_tables_round_the_same_way_on_every_plan_and_stay_near_the_referenc
     def make_model(**config):
         model = Toy(on_everything(partial(SGD, lr=0.1)), **config)
         model.dense.requires_grad_(False)
-        model.load_state_dict(
-            {name: weight.bfloat16().half().float() for name, weight in weights(Toy()).items()}
-        )
+        model.load_state_dict({name: weight.bfloat16().half().float() for name, weight in weights(Toy()).items()})
         return model
 
     expected, before = Reference(make_model()).train(global_batches(2)), weights(make_model())
     first, second = (
-        ranks.run(
-            lambda kind=kind: fit(partial(make_model, data_type=data_type), 2, strategy={"sharding": kind})
-        )[0]
+        ranks.run(lambda kind=kind: fit(partial(make_model, data_type=data_type), 2, strategy={"sharding": kind}))[0]
         for kind in ("table_wise", "column_wise")
     )
     for name in (name for name in first if not name.startswith("dense")):

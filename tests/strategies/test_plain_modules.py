@@ -82,16 +82,13 @@ def completed(batch):
 
 def batches(rank, world=1):
     return Loader(
-        completed({name: tensor.chunk(world)[rank] for name, tensor in make_batch(step).items()})
-        for step in range(6)
+        completed({name: tensor.chunk(world)[rank] for name, tensor in make_batch(step).items()}) for step in range(6)
     )
 
 
 def check(make_model, world, **strategy):
     expected = fit(partial(seeded, make_model), batches=batches, strategy="auto")
-    job = partial(
-        fit, partial(seeded, make_model), world, batches=partial(batches, world=world), strategy=strategy
-    )
+    job = partial(fit, partial(seeded, make_model), world, batches=partial(batches, world=world), strategy=strategy)
     for actual in ranks.run(job, world=world):
         assert_same(actual, expected)
 
@@ -142,10 +139,7 @@ def test_plain_modules_run_on_fbgemm_too(world):
 def test_a_joined_lookup_that_goes_unused_or_detached_moves_no_row_under_momentum(world):
     def step(model, batch):
         ids, late = batch["ids"], model.trainer.global_step > 2
-        outputs = [
-            model.first(ids[:, 0]),
-            model.second(ids[:, 1]).detach() if late else model.second(ids[:, 1]),
-        ]
+        outputs = [model.first(ids[:, 0]), model.second(ids[:, 1]).detach() if late else model.second(ids[:, 1])]
         return outputs if late else [*outputs, model.third(ids[:, 2])]
 
     def job():
@@ -188,9 +182,7 @@ class Doubled(nn.Embedding):
 def unfusable():
     def step(model, batch):
         ids = batch["ids"].flatten(1)
-        others = [
-            model.get_submodule(name)(ids) for name in ("maximum", "doubled", "small", "skipped", "taken")
-        ]
+        others = [model.get_submodule(name)(ids) for name in ("maximum", "doubled", "small", "skipped", "taken")]
         return [model.head(model.tied(ids)) / 10, *others]
 
     model = Plain(
@@ -229,17 +221,12 @@ def test_the_plan_says_why_a_table_stays_ordinary():
 
 def full_softmax():
     def step(model, batch):
-        return [
-            model.users(batch["ids"][:, 0, 0]) @ model.items.weight.T
-            + model.items(batch["ids"][:, 0, 1])[:, :1]
-        ]
+        return [model.users(batch["ids"][:, 0, 0]) @ model.items.weight.T + model.items(batch["ids"][:, 0, 1])[:, :1]]
 
     return Plain(step, users=nn.Embedding(20, 4), items=nn.Embedding(20, 4))
 
 
-@pytest.mark.parametrize(
-    ("world", "kind"), [(1, "auto"), (2, "data_parallel"), (2, "row_wise"), (2, "table_wise")]
-)
+@pytest.mark.parametrize(("world", "kind"), [(1, "auto"), (2, "data_parallel"), (2, "row_wise"), (2, "table_wise")])
 def test_training_through_the_weight_itself_is_an_error_that_names_the_option(world, kind):
     def job():
         with pytest.raises(RuntimeError, match=re.escape("RecShardedStrategy(exclude=['items'])")):
@@ -253,9 +240,7 @@ def test_that_option_gives_the_right_result(world):
     check(full_softmax, world, exclude=["items"])
 
 
-@pytest.mark.parametrize(
-    "read", [lambda w: w.data, lambda w: w.detach(), lambda w: w[0], lambda w: torch.cat([w])]
-)
+@pytest.mark.parametrize("read", [lambda w: w.data, lambda w: w.detach(), lambda w: w[0], lambda w: torch.cat([w])])
 def test_a_shard_never_passes_for_the_whole_weight(read):
     def job():
         model = every_call()
@@ -286,9 +271,7 @@ def test_on_one_device_the_weight_can_be_read_and_assigned_between_steps():
 def test_meta_tables_start_normal_with_a_padding_row_of_zeros_on_every_plan():
     def start(world):
         torch.manual_seed(0)
-        model = _without_predictions(
-            Plain(None, rows=nn.Embedding(300_000, 4, padding_idx=280_000, device="meta"))
-        )
+        model = _without_predictions(Plain(None, rows=nn.Embedding(300_000, 4, padding_idx=280_000, device="meta")))
         make_trainer(world, strategy={"sharding": "row_wise"}).predict(model, batches(0))
         return weights(model)["rows.weight"]
 

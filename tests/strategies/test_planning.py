@@ -14,18 +14,7 @@ from torch import nn
 from lightning_rec.strategies import RecShardedStrategy, planning
 from lightning_rec.tbe.choice import choose_kernel
 from tests import ranks
-from tests.toy import (
-    KINDS,
-    MIXED,
-    Loader,
-    Toy,
-    assert_same,
-    fit,
-    make_batch,
-    make_batches,
-    make_trainer,
-    weights,
-)
+from tests.toy import KINDS, MIXED, Loader, Toy, assert_same, fit, make_batch, make_batches, make_trainer, weights
 
 # isort: split
 from torchrec import EmbeddingBagCollection, EmbeddingBagConfig
@@ -56,17 +45,7 @@ def test_the_plan_is_printed_once_with_each_tables_place_kernel_and_optimizer():
     (plan,), nothing = ranks.run(printed_plans, train_then_predict)
     assert nothing == []
     rows = {row[0]: row[1:] for row in (re.split(r"\s{2,}", line) for line in plan.splitlines())}
-    assert rows["Table"] == [
-        "Rows",
-        "Width",
-        "Type",
-        "Kind",
-        "Ranks",
-        "Memory",
-        "Kernel",
-        "Optimizer",
-        "Note",
-    ]
+    assert rows["Table"] == ["Rows", "Width", "Type", "Kind", "Ranks", "Memory", "Kernel", "Optimizer", "Note"]
     # 40 rows of 8 floats, and two moments for each.
     assert rows["shared"] == ["40", "8", "float32", "row_wise", "0,1", "3.8 KiB", "lightning_rec", "Adam"]
     assert rows["tiny"][3:] == ["data_parallel", "0,1", "2.2 KiB", "torch", "Adam", "excluded"]
@@ -83,9 +62,7 @@ def test_the_plan_is_printed_once_with_each_tables_place_kernel_and_optimizer():
         (False, "1", False, False),
     ],
 )
-def test_the_argument_and_then_the_variable_choose_the_kernel(
-    monkeypatch, argument, variable, on_cpu, on_cuda
-):
+def test_the_argument_and_then_the_variable_choose_the_kernel(monkeypatch, argument, variable, on_cpu, on_cuda):
     monkeypatch.setenv("FBGEMM_EXPERIMENTAL_TBE", variable)
     (plan,) = printed_plans(
         lambda: fit(Toy, batches=partial(make_batches, steps=1), strategy={"use_experimental_tbe": argument})
@@ -106,15 +83,9 @@ def test_on_cuda_ours_runs_what_fbgemm_lacks_and_says_why(monkeypatch):
     ("options", "message"),
     [
         ({"sharding": "grid"}, "got 'grid'. Use 'auto' or one of table_wise"),
-        (
-            {"sharding": {"movies": "row_wise"}},
-            "names 'movies', but the model has no such table. Its tables: 'shared'",
-        ),
+        ({"sharding": {"movies": "row_wise"}}, "names 'movies', but the model has no such table. Its tables: 'shared'"),
         ({"exclude": ["movies"]}, "`exclude` names 'movies'"),
-        (
-            {"sharding": {"tiny": "row_wise"}, "min_rows": 10},
-            r"'tiny' cannot be sharded row_wise.*under min_rows",
-        ),
+        ({"sharding": {"tiny": "row_wise"}, "min_rows": 10}, r"'tiny' cannot be sharded row_wise.*under min_rows"),
         ({"start_method": "spawn"}, "cannot use start_method='spawn'"),
     ],
 )
@@ -154,9 +125,7 @@ def test_a_table_twice_the_hosts_memory_is_refused_on_every_rank_before_allocati
 
 
 def test_a_table_with_no_fused_form_that_does_not_fit_is_refused_with_that_cause():
-    model = Large(
-        planning.memory_of(torch.device("cpu")) // 64, lambda model: torch.optim.RMSprop(model.parameters())
-    )
+    model = Large(planning.memory_of(torch.device("cpu")) // 64, lambda model: torch.optim.RMSprop(model.parameters()))
     with pytest.raises(MemoryError, match=r"not fused \(RMSprop has no fused form\)"):
         make_trainer().fit(model, make_batches(0))
 

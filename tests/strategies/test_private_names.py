@@ -30,10 +30,7 @@ ROUTER = [
 USES = {
     embeddingbag.ShardedEmbeddingBagCollection: ROUTER,
     embedding.ShardedEmbeddingCollection: ROUTER,
-    rw_sharding.RwPooledEmbeddingDist: [
-        "if self._dist is None",
-        "input_splits=sharding_ctx.batch_size_per_rank",
-    ],
+    rw_sharding.RwPooledEmbeddingDist: ["if self._dist is None", "input_splits=sharding_ctx.batch_size_per_rank"],
     twrw_sharding.TwRwPooledEmbeddingDist: ["self._intra_dist is None"],
     comm: ["_INTRA_PG is None", "_CROSS_PG is None", '"LOCAL_WORLD_SIZE"'],
     shard_estimators: ['"_optimizer_classes"'],
@@ -47,12 +44,7 @@ USES = {
         "lightning_module._on_before_batch_transfer(batch, dataloader_idx=0)",
         '"batch_to_device", batch, dataloader_idx=0',
     ],
-    loops._FitLoop: [
-        "self.setup_data()",
-        "self.max_batches =",
-        "trainer.val_check_batch =",
-        '["combined_loader"]',
-    ],
+    loops._FitLoop: ["self.setup_data()", "self.max_batches =", "trainer.val_check_batch =", '["combined_loader"]'],
     loops._EvaluationLoop: [
         "self._store_dataloader_outputs()",
         "self._evaluation_step(",
@@ -78,10 +70,6 @@ def test_what_we_override_or_set_is_still_in_use(owner):
 def test_private_names_are_imported_in_one_module_alone(library, home):
     root = Path(lightning_rec.strategies.__file__).resolve().parents[1]
     private = re.compile(rf"^\s*from {library}(\.\w+)*(\._\w+.* import| import (.*[ (,])?_\w)", re.MULTILINE)
-    files = [
-        path
-        for folder in ("lightning_rec", "strategies", "callbacks")
-        for path in (root / folder).rglob("*.py")
-    ]
+    files = [path for folder in ("lightning_rec", "strategies", "callbacks") for path in (root / folder).rglob("*.py")]
     assert len(files) > 20
     assert {path.name for path in files if private.search(path.read_text())} <= {home}

@@ -29,8 +29,7 @@ from torchrec import EmbeddingBagCollection, EmbeddingBagConfig
 
 
 @pytest.fixture(
-    params=[(1, True), (1, False), (2, True), (2, False)],
-    ids=lambda p: f"{p[0]}-{'ours' if p[1] else 'fbgemm'}",
+    params=[(1, True), (1, False), (2, True), (2, False)], ids=lambda p: f"{p[0]}-{'ours' if p[1] else 'fbgemm'}"
 )
 def setting(request):
     """One rank, or two with every kind of sharding at once; on either kernel."""
@@ -59,9 +58,7 @@ def test_accumulation_updates_once_for_the_summed_gradient(setting):
 @pytest.mark.parametrize(("algorithm", "limit"), [("norm", 0.3), ("value", 0.01)])
 def test_clipping_covers_tables_and_dense_layers_on_all_ranks(setting, algorithm, limit):
     clip = {"norm": clip_grad_norm_, "value": clip_grad_value_}[algorithm]
-    expected = Reference(Toy()).train(
-        setting.batches, 2, before_step=lambda model: clip(model.parameters(), limit)
-    )
+    expected = Reference(Toy()).train(setting.batches, 2, before_step=lambda model: clip(model.parameters(), limit))
     unclipped = Reference(Toy()).train(setting.batches, 2)
     assert all((expected[name] - unclipped[name]).abs().max() > 1e-3 for name in expected)
     options = {"gradient_clip_val": limit, "gradient_clip_algorithm": algorithm, "accumulate_grad_batches": 2}
@@ -88,9 +85,7 @@ def test_the_loss_scale_is_taken_out_and_an_overflow_in_one_table_skips_the_whol
                 output.values().register_hook(lambda grad: grad * float("inf"))
 
             last_rank = self.trainer.global_rank == self.trainer.world_size - 1
-            hook = self.weighted.register_forward_hook(
-                overflow if self.index == 3 and last_rank else lambda *_: None
-            )
+            hook = self.weighted.register_forward_hook(overflow if self.index == 3 and last_rank else lambda *_: None)
             with hook:
                 return super().forward(features)
 
@@ -100,9 +95,7 @@ def test_the_loss_scale_is_taken_out_and_an_overflow_in_one_table_skips_the_whol
     limit = None if fused else 0.3
     before_step = limit and (lambda model: clip_grad_norm_(model.parameters(), limit))
     expected = Reference(Toy()).train(setting.batches[:3] + setting.batches[4:], before_step=before_step)
-    make_model = partial(
-        Overflowing, lambda m: torch.optim.Adagrad(m.parameters(), lr=0.05, eps=1e-3, fused=fused)
-    )
+    make_model = partial(Overflowing, lambda m: torch.optim.Adagrad(m.parameters(), lr=0.05, eps=1e-3, fused=fused))
     setting.check(make_model, expected, make_options=scaler, gradient_clip_val=limit)
 
 
@@ -141,10 +134,7 @@ def test_a_collection_called_twice_in_a_step_is_updated_once(setting):
 def test_two_backward_calls_with_a_clip_between_and_two_optimizers_under_manual_optimization(setting):
     def configure(model):
         tables = [p for name, p in model.named_parameters() if "dense" not in name]
-        return [
-            torch.optim.Adagrad(tables, lr=0.05, eps=1e-3),
-            torch.optim.SGD(model.dense.parameters(), lr=0.1),
-        ], []
+        return [torch.optim.Adagrad(tables, lr=0.05, eps=1e-3), torch.optim.SGD(model.dense.parameters(), lr=0.1)], []
 
     class Manual(Toy):
         automatic_optimization = False
@@ -189,9 +179,7 @@ def test_tables_can_be_frozen_and_thawed_mid_run(setting):
             set_flags(self, batch_idx)
 
     def make_model():
-        model = Thawing(
-            lambda model: torch.optim.Adagrad(model.parameters(), lr=0.05, eps=1e-3, lr_decay=0.1)
-        )
+        model = Thawing(lambda model: torch.optim.Adagrad(model.parameters(), lr=0.05, eps=1e-3, lr_decay=0.1))
         set_flags(model, 0)
         return model
 

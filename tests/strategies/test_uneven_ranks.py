@@ -28,9 +28,7 @@ from tests.toy import (
 @pytest.mark.parametrize("kind", KINDS)
 def test_batches_of_different_sizes_average_each_ranks_loss_as_ddp_does(kind):
     def batches(rank):
-        return Loader(
-            make_batch(10 * rank + step, size) for step, size in enumerate([[4, 4, 5], [2, 4, 1]][rank])
-        )
+        return Loader(make_batch(10 * rank + step, size) for step, size in enumerate([[4, 4, 5], [2, 4, 1]][rank]))
 
     reference = Reference(Toy())
     for step in zip(batches(0), batches(1), strict=True):
@@ -73,9 +71,7 @@ def test_fit_stops_all_ranks_together_with_one_warning(counts, wrap):
         )
         with warnings.catch_warnings(record=True) as caught:
             warnings.simplefilter("always")
-            trainer.fit(
-                model, wrap(make_batches(this_rank(), counts[this_rank()])), make_batches(5, 1 + this_rank())
-            )
+            trainer.fit(model, wrap(make_batches(this_rank(), counts[this_rank()])), make_batches(5, 1 + this_rank()))
         return (
             weights(model),
             model.validations,
@@ -106,15 +102,9 @@ def test_validate_test_and_predict_see_each_sample_once(kind, counts, wrap):
     scores = [[reference(batch.features).detach() for batch in own] for own in batches]
     everyones = torch.cat(scores[0] + scores[1])
     labels = torch.cat([batch.labels for batch in batches[0] + batches[1]])
-    expected = {
-        "mean": everyones.mean(),
-        "samples": len(everyones),
-        "loss": (everyones - labels).square().mean(),
-    }
+    expected = {"mean": everyones.mean(), "samples": len(everyones), "loss": (everyones - labels).square().mean()}
     for rank, (metrics, predictions) in enumerate(ranks.run(job, time_limit=40)):
-        assert (
-            metrics == [pytest.approx({name: float(value) for name, value in expected.items()}, abs=1e-5)] * 2
-        )
+        assert metrics == [pytest.approx({name: float(value) for name, value in expected.items()}, abs=1e-5)] * 2
         assert_same(dict(enumerate(predictions or [])), dict(enumerate(scores[rank])))
 
 
@@ -123,10 +113,7 @@ def test_a_rank_with_no_validation_batch_does_not_miss_the_broadcast_of_buffers(
         model = Evaluated()
         model.dense.insert(0, torch.nn.BatchNorm1d(72))
         model.on_validation_end = lambda: means.append(model.dense[0].running_mean.clone())
-        means, trainer = (
-            [],
-            make_trainer(2, strategy={"sharding": MIXED}, max_epochs=2, num_sanity_val_steps=0),
-        )
+        means, trainer = ([], make_trainer(2, strategy={"sharding": MIXED}, max_epochs=2, num_sanity_val_steps=0))
         trainer.fit(model, make_batches(this_rank(), 2), make_batches(5, 2 * this_rank()))
         return torch.stack(means)
 

@@ -37,9 +37,7 @@ class Draw(random.Random):
         lengths, ids = [], []
         for feature in layout.features:
             rows = len(feature.table.weight)
-            shortest, longest = (
-                self.choice(((0, 0), (1, 1), (0, 1), (0, 5), (0, 5), (10, 50))) if rows else (0, 0)
-            )
+            shortest, longest = self.choice(((0, 0), (1, 1), (0, 1), (0, 5), (0, 5), (10, 50))) if rows else (0, 0)
             lengths.append(torch.randint(shortest, longest + 1, (batch,)))
             ids.append((torch.rand(int(lengths[-1].sum())) ** self.choice((1, 6)) * rows).long())
         return lookup_of(layout, torch.cat(ids), torch.cat(lengths), weighted)
@@ -70,14 +68,10 @@ def lookup_of(layout, ids, lengths, weighted=False):
     offsets = torch.cat([lengths.new_zeros(1), lengths.cumsum(0)])
     weights = torch.randint(-8, 9, ids.shape) / 4 if weighted else None
     if not layout.pooled:
-        return Lookup(
-            layout, ids, offsets, weights, torch.randint(-32, 33, (len(ids), layout.widths[0])) / 16
-        )
+        return Lookup(layout, ids, offsets, weights, torch.randint(-32, 33, (len(ids), layout.widths[0])) / 16)
     strips = [
         torch.randint(-32, 33, (len(bags), width)) / 16 * (bags.clamp(min=1)[:, None] if mean else 1)
-        for bags, width, mean in zip(
-            lengths.tensor_split(len(layout.widths)), layout.widths, layout.means, strict=True
-        )
+        for bags, width, mean in zip(lengths.tensor_split(len(layout.widths)), layout.widths, layout.means, strict=True)
     ]
     return Lookup(layout, ids, offsets, weights, torch.cat(strips, dim=1))
 
@@ -111,9 +105,7 @@ def check_update(kernel, gradients, optimizers, states, number=1):
         table, optimizer = gradient.table, optimizers[gradient.table]
         expected[table] = optimizer.step(gradient, states[table], number)
         kept[table] = ~reference.dense_gradient(gradient)[1]
-        updates.append(
-            (gradient, Step(optimizer.rule, optimizer.coefficients(number), states[table], number))
-        )
+        updates.append((gradient, Step(optimizer.rule, optimizer.coefficients(number), states[table], number)))
     kernel.update(updates)
     for table, state in states.items():
         for index, actual in enumerate((table.weight, *state)):

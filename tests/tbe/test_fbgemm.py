@@ -40,9 +40,7 @@ def test_random_steps_equal_the_reference(rule, pooling):
         gradients = [draw.gradient(table, lookups[draw.random() < 0.2 :]) for table in stepped]
         if draw.random() < 0.3:
             rows, width = stepped[0].weight.shape
-            gradients[0].lookups.append(
-                lookup_of_rows(stepped[0], torch.arange(rows), torch.randn(rows, width))
-            )
+            gradients[0].lookups.append(lookup_of_rows(stepped[0], torch.arange(rows), torch.randn(rows, width)))
         check_update(kernel, gradients, optimizers, states)
 
 
@@ -72,9 +70,7 @@ def test_a_graph_that_no_longer_fits_is_not_used(change):
         lookup.ids[::2] = -1
     elif change == "ids replaced":
         lookup.ids = lookup.ids.flip(0)
-    optimizer = reference.Optimizer(
-        Rule.ADAGRAD, {"lr": 0.1, "eps": 0.5 if change == "another eps" else 0.01}
-    )
+    optimizer = reference.Optimizer(Rule.ADAGRAD, {"lr": 0.1, "eps": 0.5 if change == "another eps" else 0.01})
     for _ in range(1 + (change == "step twice")):
         gradients = [Gradient(table, [lookup]) for table in layout.tables]
         check_update(kernel, gradients, dict.fromkeys(layout.tables, optimizer), states)

@@ -37,9 +37,7 @@ def large_lookup(widths, rows, batch, bag, dtype=torch.float32, **layout):
     tables = [Table(str(i), torch.randn(rows, width).to(dtype), seed=i) for i, width in enumerate(widths)]
     lengths = torch.randint(0, 2 * bag + 1, (len(tables) * batch,))
     draws = torch.rand(int(lengths.sum()))
-    ids = torch.where(
-        draws < 0.6, ((draws - 0.45) * 20).clamp(min=0).long(), torch.randint(rows, draws.shape)
-    )
+    ids = torch.where(draws < 0.6, ((draws - 0.45) * 20).clamp(min=0).long(), torch.randint(rows, draws.shape))
     weighted = layout.pop("weighted", False)
     return lookup_of(Layout([Feature(t.name, t) for t in tables], **layout), ids, lengths, weighted)
 
@@ -82,9 +80,7 @@ def test_results_have_the_same_bits_on_any_number_of_threads(kernel, case):
         lookup = large_lookup(**LARGE[case])
         lookup.grad = torch.randn_like(lookup.grad)
         gradients = [Gradient(table, [lookup]) for table in lookup.layout.tables]
-        steps = [
-            Step(Rule.ADAGRAD, Coefficients(0.1, 1e-8), state_for(g.table, Rule.ADAGRAD)) for g in gradients
-        ]
+        steps = [Step(Rule.ADAGRAD, Coefficients(0.1, 1e-8), state_for(g.table, Rule.ADAGRAD)) for g in gradients]
         torch.set_num_threads(threads)
         output, norms = kernel.forward(lookup), kernel.squared_norms(gradients)
         kernel.update(list(zip(gradients, steps, strict=True)))
@@ -120,9 +116,7 @@ def test_a_nan_gradient_stays_nan_through_clipping_and_rounding(kernel):
         table = Table("t", torch.ones(2, 2, dtype=dtype))
         lookup = lookup_of_rows(table, torch.tensor([1]), torch.tensor([[torch.nan, torch.inf]]))
         kernel.update([(Gradient(table, [lookup], clip=0.5), SUBTRACT)])
-        torch.testing.assert_close(
-            table.weight.float(), torch.tensor([[1, 1], [torch.nan, 0.5]]), equal_nan=True
-        )
+        torch.testing.assert_close(table.weight.float(), torch.tensor([[1, 1], [torch.nan, 0.5]]), equal_nan=True)
 
 
 def test_an_output_is_reused_only_after_its_last_alias_is_gone(kernel):

@@ -160,9 +160,7 @@ def _reduce(
         used = [columns[f] + widths[positions[f]] for f in range(first, end) if positions[f] >= 0]
         width = max(used, default=0)
         if grad.dim() != 2 or grad.shape[0] != rows or grad.shape[1] < width:
-            raise ValueError(
-                f"Expected a gradient of {rows} rows and {width} columns, but got {list(grad.shape)}."
-            )
+            raise ValueError(f"Expected a gradient of {rows} rows and {width} columns, but got {list(grad.shape)}.")
         words += _describe_lookup(ids, offsets, weights, grad, batch)
         first = end
     common = tables, len(widths), array("q", words), array("q", sources), first, torch.get_num_threads()
@@ -171,11 +169,7 @@ def _reduce(
 
 
 def _address(tensor: Tensor, name: str, dtype: torch.dtype, size: int | None = None) -> int:
-    if (
-        tensor.dtype is not dtype
-        or not tensor.is_contiguous()
-        or (size is not None and size != tensor.numel())
-    ):
+    if tensor.dtype is not dtype or not tensor.is_contiguous() or (size is not None and size != tensor.numel()):
         count = "" if size is None else f" of {size} elements"
         raise ValueError(
             f"Expected the {name} as a contiguous {dtype} tensor{count}, but got {tensor.dtype} "
@@ -215,7 +209,5 @@ def _describe_lookup(
 def _batch(offsets: Tensor, features: int) -> int:
     batch, extra = divmod(offsets.numel() - 1, features)
     if extra or batch < 0:
-        raise ValueError(
-            f"Expected {features} * batch + 1 offsets for {features} features, but got {offsets.numel()}."
-        )
+        raise ValueError(f"Expected {features} * batch + 1 offsets for {features} features, but got {offsets.numel()}.")
     return batch
