@@ -4,6 +4,7 @@ python benchmarks/plain_modules.py [--device cuda]
 """
 
 import argparse
+import gc
 from functools import partial
 from typing import Any
 
@@ -23,6 +24,7 @@ class Model(nn.Module):
     def __init__(self, collection: bool) -> None:
         super().__init__()
         count, rows, width = WORKLOAD.tables, WORKLOAD.rows, WORKLOAD.width
+        gc.collect()
         torch.manual_seed(0)
         self.top = nn.Sequential(
             nn.Linear(count * width, 256), nn.ReLU(), nn.Linear(256, 64), nn.ReLU(), nn.Linear(64, 1)

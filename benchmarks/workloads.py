@@ -1,11 +1,13 @@
 """The models, batches and clock that the whole-step benchmarks share."""
 
+import gc
 import logging
 import statistics
 import time
 import warnings
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
+from functools import lru_cache
 from itertools import cycle, islice, pairwise
 from typing import Any
 
@@ -23,6 +25,11 @@ from torchrec.models.dlrm import DLRM, DLRMTrain
 DENSE_FEATURES = 13
 ADAGRAD = {"lr": 0.01, "eps": 1e-4}
 WARM_UP = 4
+
+
+@lru_cache(maxsize=1)
+def _starting_values(rows: int, width: int) -> Tensor:
+    return torch.empty(rows, width).uniform_(-0.01, 0.01, generator=torch.Generator().manual_seed(0))
 
 
 @dataclass(frozen=True)
@@ -55,6 +62,7 @@ class Workload:
 
     def model(self, device: str = "cpu") -> DLRMTrain:
         """The same weights at every call."""
+        gc.collect()  # A Trainer and its model refer to each other, so the last run's tables may still be there.
         torch.manual_seed(0)
         configs = [
             EmbeddingBagConfig(self.rows, self.width, f"t{index}", feature_names=[f"f{index}"])
@@ -66,7 +74,7 @@ class Workload:
         if device != "meta":
             tables.to_empty(device=device)
             for parameter in tables.parameters():
-                nn.init.uniform_(parameter, -0.01, 0.01)
+                parameter.detach().copy_(_starting_values(self.rows, self.width))
         return model
 
 

@@ -8,6 +8,7 @@ from concurrent.futures import Future
 from pathlib import Path
 from typing import Any, Self
 
+import fbgemm_gpu
 import torch
 from torch import fx
 
@@ -49,6 +50,11 @@ def load(
     places = [torch.device(device) for device in ([devices] if isinstance(devices, Device) else devices)]
     if {place.type for place in places} not in ({"cpu"}, {"cuda"}):
         raise ValueError(f"devices must be the CPU or CUDA devices, and not both, but is {devices!r}.")
+    if places[0].type == "cuda" and fbgemm_gpu.__variant__ == "cpu":
+        raise RuntimeError(
+            "Serving on CUDA needs FBGEMM's CUDA kernels, but its CPU build is installed. Install fbgemm-gpu in place "
+            "of fbgemm-gpu-cpu, or load the export on the CPU."
+        )
     with archive.read(Path(path)) as contents:
         program = Program(contents, places)
     return Predictor(program, Batcher(program.run, max_batch_size, max_wait, max_queue), max_batch_size, max_ids)

@@ -34,7 +34,7 @@ def options(sharding, **strategy):
     # NCCL refuses two ranks on one GPU of one host. As two hosts, they talk over sockets on loopback.
     os.environ.update(NCCL_HOSTID=f"host{this_rank()}", NCCL_SOCKET_IFNAME="lo", NCCL_IB_DISABLE="1")
     strategy |= {"sharding": sharding, "use_experimental_tbe": True, "parallel_devices": [DEVICE] * 2}
-    return {"accelerator": DEVICE.type, "strategy": strategy}
+    return {"accelerator": DEVICE.type, "devices": 1, "strategy": strategy}
 
 
 @pytest.fixture(scope="module", autouse=True)

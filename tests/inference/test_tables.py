@@ -7,6 +7,9 @@ from torch import nn
 from lightning_rec.inference import ExportError, export, load
 from tests.inference.models import Collections, Function, Plain, assert_eager, plain
 
+# isort: split
+import fbgemm_gpu
+
 
 def rounded(weight, dtype):
     """The values that each type can hold, from the definition of the types."""
@@ -102,6 +105,7 @@ def test_max_norm_holds_in_the_export_and_leaves_the_model_alone(served):
 
 @pytest.mark.gpu
 @pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA device")
+@pytest.mark.skipif(fbgemm_gpu.__variant__ == "cpu", reason="needs FBGEMM's CUDA kernels")
 @pytest.mark.parametrize(("dtype", "shards"), [("fp32", 1), ("fp16", 2), ("int8", 3), ("int4", 4)])
 @pytest.mark.parametrize("kind", [Collections, Plain])
 def test_shards_on_cuda_devices_give_the_results_of_the_cpu(kind, dtype, shards, tmp_path):
@@ -115,3 +119,9 @@ def test_shards_on_cuda_devices_give_the_results_of_the_cpu(kind, dtype, shards,
                 # The CUDA kernel turns codes into values in half precision.
                 slack = {"atol": 2e-2, "rtol": 0} if dtype.startswith("int") else {}
                 torch.testing.assert_close(plain(on_cuda.predict_many(form)), expected, check_device=False, **slack)
+
+
+def test_cuda_is_refused_beside_the_cpu_build_of_fbgemm(monkeypatch, tmp_path):
+    monkeypatch.setattr(fbgemm_gpu, "__variant__", "cpu")
+    with pytest.raises(RuntimeError, match="Install fbgemm-gpu in place of fbgemm-gpu-cpu"):
+        load(tmp_path / "m", "cuda")

@@ -9,8 +9,10 @@ from pathlib import Path
 
 import pytest
 from lightning.pytorch import LightningModule, loops
+from lightning.pytorch.core import saving
 from lightning.pytorch.strategies import DDPStrategy
-from lightning.pytorch.trainer.connectors import data_connector
+from lightning.pytorch.trainer import call
+from lightning.pytorch.trainer.connectors import data_connector, signal_connector
 from lightning.pytorch.trainer.connectors.logger_connector import result
 
 import lightning_rec.strategies
@@ -55,6 +57,9 @@ USES = {
     loops._PredictionLoop: ["self.setup_data()", "self.skip", "self.on_run_end()"],
     data_connector._DataConnector: ["_accelerator_connector.use_distributed_sampler"],
     result._ResultCollection: ["batch_size = self.batch_size", "has_reset", "_computed"],
+    signal_connector._SignalConnector: ["self._sigterm_notifier_fn", "self._slurm_sigusr_handler_fn"],
+    saving._load_from_checkpoint: ["pl_load("],
+    call._call_strategy_hook: ["pl_module._current_fx_name = hook_name"],
     DDPStrategy: ["def _configure_launcher"],
     LightningModule: ["def _on_before_batch_transfer"],
 }
