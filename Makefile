@@ -13,8 +13,9 @@ BUILD_INPUTS := pyproject.toml setup.py \
 train: $(INSTALLED)
 	$(BIN)/lightning-rec fit $(ARGS)
 
+# Two files run at a time, so idle OpenMP threads must sleep, not spin.
 test: $(INSTALLED)
-	$(BIN)/python -m pytest $(ARGS)
+	OMP_WAIT_POLICY=passive $(BIN)/python -m pytest --numprocesses 2 --dist loadfile $(ARGS)
 
 lint: $(INSTALLED)
 	$(BIN)/ruff check .

@@ -79,7 +79,7 @@ def _is_columns_of(value: Any, leaf: Leaf) -> bool:
     if leaf.is_sparse or value.untyped_storage().data_ptr() != leaf.untyped_storage().data_ptr():
         return False
     same_rows = (value.dtype, len(value), value.stride(0)) == (leaf.dtype, len(leaf), leaf.stride(0))
-    return same_rows and 0 <= value.storage_offset() - leaf.storage_offset() <= _row_span(leaf) - _row_span(value)
+    return same_rows and 0 <= int(value.storage_offset() - leaf.storage_offset()) <= _row_span(leaf) - _row_span(value)
 
 
 def _row_span(tensor: Tensor) -> int:

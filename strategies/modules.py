@@ -29,7 +29,7 @@ class _Sharded(nn.Module):
     _rec: Attachment
 
     # A lookup's sizes change with every batch, so compiling it would mean compiling at every step.
-    @torch.compiler.disable
+    @torch.compiler.disable  # type: ignore[untyped-decorator]
     def _look_up(self, *args: Any) -> Any:
         return self._rec.dispatcher.call(self._rec.site, *args)
 
@@ -41,7 +41,7 @@ class _Sharded(nn.Module):
                     f"Table '{table.name}' is sharded over several ranks, so the model cannot be copied or pickled. "
                     "Use trainer.save_checkpoint() or state_dict()."
                 )
-        state = {name: value for name, value in self.__getstate__().items() if name != "_rec"}
+        state = {name: value for name, value in vars(self).items() if name not in ("_rec", "_compiled_call_impl")}
         return object.__new__, (self._rec.plain_class,), state
 
 
@@ -119,8 +119,9 @@ def attachment_of(module: nn.Module) -> Attachment | None:
 
 def attach(module: nn.Module, site: Site, dispatcher: Dispatcher, table: ShardedTable | None = None) -> None:
     detach(module)
-    vars(module)["_rec"] = Attachment(type(module), site, dispatcher, table)
-    module.__class__ = _sharded_class(type(module))
+    plain: type = type(module)
+    vars(module)["_rec"] = Attachment(plain, site, dispatcher, table)
+    module.__class__ = _sharded_class(plain)
 
 
 def detach(module: nn.Module) -> None:
