@@ -60,4 +60,5 @@ if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     for group in ("fused", "non-fused", "dense"):
         parser.add_argument(f"--{group}", type=float, default=0.1)
-    print("Changed:", changed(**vars(parser.parse_args())))
+    # One write, so that the ranks' lines do not mix.
+    print(f"Changed: {changed(**vars(parser.parse_args()))}\n", end="")
