@@ -49,6 +49,7 @@ def _serve(place, connection):
         os.environ.clear()
         os.environ.update({**environment, **place})
         torch.set_num_threads(1)
+        logging.disable(logging.NOTSET)
         try:
             function, args, kwargs = cloudpickle.loads(job)
             result = function(*args, **kwargs)

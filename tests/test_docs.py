@@ -1,6 +1,5 @@
 """The manual's Python examples run, its links lead somewhere, and the scripts in examples/ work as they stand."""
 
-import os
 import re
 import runpy
 import subprocess
@@ -77,8 +76,6 @@ def test_links_lead_to_files_and_headings_that_exist(page):
 @pytest.mark.parametrize(("script", "below"), [("matrix_factorization", 1.0), ("deepfm", 0.5), ("sasrec", 0.8)])
 def test_an_example_script_learns(script, below, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    # The scripts seed everything, which also sets variables.
-    monkeypatch.setattr(os, "environ", os.environ.copy())
     trainer = runpy.run_path(str(ROOT / "examples" / f"{script}.py"), run_name="__main__")["trainer"]
     assert trainer.callback_metrics["loss"] < below
 

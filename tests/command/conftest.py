@@ -7,12 +7,7 @@ import pytest
 @pytest.fixture(autouse=True)
 def _own_folders(tmp_path, tmp_path_factory, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    # The command seeds through the environment, which must not outlive the test.
-    environment = dict(os.environ)
-    os.environ["XDG_CACHE_HOME"] = str(tmp_path_factory.getbasetemp() / "cache")
-    yield
-    os.environ.clear()
-    os.environ.update(environment)
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path_factory.getbasetemp() / "cache"))
 
 
 @pytest.fixture

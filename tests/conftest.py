@@ -1,0 +1,14 @@
+import logging
+import os
+
+import pytest
+
+
+@pytest.fixture(autouse=True)
+def _leave_the_process_as_it_was():
+    """Lightning seeds through the environment, and some scripts turn logging off. Files run in any order."""
+    environment = dict(os.environ)
+    yield
+    os.environ.clear()
+    os.environ.update(environment)
+    logging.disable(logging.NOTSET)
