@@ -1,7 +1,9 @@
 """Decides where each table goes, and refuses a plan that does not fit."""
 
+import logging
 import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -82,7 +84,8 @@ def _search(needs: Sequence[Need], ranks: Ranks, memory: int) -> list[Placement]
         # Ranks on the CPU draw on one pool, so one may take more than its share if there is no other way.
         for capacity in [memory] if ranks.device.type == "cuda" else [memory // ranks.per_node, memory]:
             try:
-                chosen = _ask_torchrec(needs, ranks, capacity)
+                with _no_warnings():
+                    chosen = _ask_torchrec(needs, ranks, capacity)
             except PlannerError:
                 continue
             return [_place(need, kind, first, ranks) for need, (kind, first) in zip(needs, chosen, strict=True)]
@@ -92,6 +95,17 @@ def _search(needs: Sequence[Need], ranks: Ranks, memory: int) -> list[Placement]
         _place(need, evenest if evenest in need.kinds else need.kinds[0], index % ranks.size, ranks)
         for index, need in enumerate(needs)
     ]
+
+
+@contextmanager
+def _no_warnings() -> Iterator[None]:
+    """The planner warns, partly through the root logger, about how it is called, which no user can act on."""
+    before = logging.root.manager.disable
+    logging.disable(max(before, logging.WARNING))
+    try:
+        yield
+    finally:
+        logging.disable(before)
 
 
 def _place(need: Need, kind: Kind, first: int, ranks: Ranks) -> Placement:

@@ -42,7 +42,7 @@ def test_the_plan_is_printed_once_with_each_tables_place_kernel_and_optimizer():
         trainer.fit(model, make_batches(0, steps=1))
         trainer.predict(model, make_batches(0, steps=1))
 
-    (plan,), nothing = ranks.run(printed_plans, train_then_predict)
+    (plan,), nothing = ranks.outcomes(printed_plans, train_then_predict)
     assert nothing == []
     rows = {row[0]: row[1:] for row in (re.split(r"\s{2,}", line) for line in plan.splitlines())}
     assert rows["Table"] == ["Rows", "Width", "Type", "Kind", "Ranks", "Memory", "Kernel", "Optimizer", "Note"]
