@@ -9,6 +9,7 @@ import os
 import statistics
 import time
 from collections.abc import Callable
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -108,6 +109,8 @@ def first_table(state: dict[str, Tensor], device: str) -> Tensor:
 def require_equal(
     contenders: dict[str, Callable[..., Result]], workload: Workload, batches: list[Any], device: str
 ) -> None:
+    # A last bit can put a ReLU on the other side of zero, which changes that sample's whole gradient.
+    workload = replace(workload, smooth=True)
     start = first_table(workload.model().state_dict(), device)
     changes = {
         name: first_table(run(workload, Repeated(batches, 3), device)[1], device) - start
@@ -116,7 +119,7 @@ def require_equal(
     }
     for name, change in changes.items():
         error = float((change - changes[OURS]).norm() / changes[OURS].norm())
-        if not error < 1e-3:
+        if not error < 1e-4:
             raise SystemExit(f"After three steps, the update of {name} differs from ours by {error:.1e} of its size.")
 
 

@@ -21,6 +21,7 @@ from lightning_rec.strategies import RecShardedStrategy
 from torchrec import EmbeddingBagCollection, EmbeddingBagConfig, KeyedJaggedTensor
 from torchrec.datasets.utils import Batch
 from torchrec.models.dlrm import DLRM, DLRMTrain
+from torchrec.modules.mlp import Perceptron
 
 DENSE_FEATURES = 13
 ADAGRAD = {"lr": 0.01, "eps": 1e-4}
@@ -40,6 +41,8 @@ class Workload:
     batch: int
     """For each rank."""
     bag: int
+    smooth: bool = False
+    """SiLU in the place of ReLU."""
 
     def ids(self, count: int, generator: torch.Generator) -> Tensor:
         """Zipf(1.05), with the popular rows scattered over the table as hashing leaves them."""
@@ -71,6 +74,9 @@ class Workload:
         # Built on meta and then filled, which skips torch's own, slower, first filling.
         tables = EmbeddingBagCollection(configs, device=torch.device("meta"))
         model = DLRMTrain(DLRM(tables, DENSE_FEATURES, [64, self.width], [256, 64, 1]))
+        for layer in model.modules():
+            if self.smooth and isinstance(layer, Perceptron):
+                layer._activation_fn = nn.functional.silu
         if device != "meta":
             tables.to_empty(device=device)
             for parameter in tables.parameters():
