@@ -95,6 +95,9 @@ class RankerCLI(LightningCLI):
             warnings.filterwarnings("ignore", message="The dirpath has changed")
         if options["logger"] is None:
             kwargs["logger"] = CSVLogger(options["default_root_dir"] or os.getcwd())
+        if not kwargs.get("logger", options["logger"]):
+            # With no logger the run has no folder, and its settings would overwrite a config.yaml of the user's.
+            self.save_config_callback = None
         return super().instantiate_trainer(**kwargs)
 
     def after_fit(self) -> None:

@@ -57,3 +57,9 @@ def test_a_mistake_ends_with_a_message_and_no_traceback(args, message):
     write_clicks("clicks.csv")
     with pytest.raises(SystemExit, match=message):
         command(*args)
+
+
+def test_a_run_with_no_logger_leaves_the_users_config_file_alone(tmp_path):
+    (tmp_path / "config.yaml").write_text("mine")
+    command("fit", "--data.path", write_clicks("clicks.csv"), "--data.label=clicked", "--trainer.logger=false")
+    assert (tmp_path / "config.yaml").read_text() == "mine"
