@@ -78,7 +78,7 @@ def make_router(tables: Sequence[RoutedTable], pooled: bool, weighted: bool, loo
         config_type(rows, width, f"t{index}", feature_names=names)
         for index, (rows, width, _, names) in enumerate(tables)
     ]
-    plan = {config.name: _sharding(table[2], ranks) for config, table in zip(configs, tables, strict=True)}
+    plan = {config.name: _sharding(table[2]) for config, table in zip(configs, tables, strict=True)}
     environment = ShardingEnv.from_process_group(dist.group.WORLD)
     with _node_size(ranks.per_node):
         if pooled:
@@ -95,7 +95,7 @@ def make_router(tables: Sequence[RoutedTable], pooled: bool, weighted: bool, loo
     return router
 
 
-def _sharding(placement: Placement, ranks: Ranks) -> ParameterSharding:
+def _sharding(placement: Placement) -> ParameterSharding:
     shards = [
         ShardMetadata([block.first_row, block.first_column], [block.rows, block.width], f"rank:{block.rank}/cpu")
         for block in placement.blocks

@@ -41,9 +41,6 @@ class Ballot:
         highest, negated_lowest, *_ = self._result()
         return highest == -negated_lowest
 
-    def highest_topic(self) -> int:
-        return self._result()[0]
-
     def flags(self) -> list[bool]:
         """For each flag, whether any rank raised it."""
         return [bool(vote) for vote in self._result()[2:]]
