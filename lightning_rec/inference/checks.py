@@ -9,6 +9,12 @@ from lightning_rec.inference.builder import dtype_name
 from lightning_rec.tbe.faults import bad_id_message
 
 
+def require_type(values: Sequence[object], expected: type, name: str) -> None:
+    for found in set(map(type, values)):
+        if not issubclass(found, expected):
+            raise TypeError(f"'{name}' is a {found.__name__}, but must be a {expected.__name__}.")
+
+
 def converted(tensor: Tensor, dtype: torch.dtype, name: str) -> Tensor:
     """``tensor`` on the CPU as ``dtype``, unless that changes an integer."""
     if tensor.dtype == dtype:
@@ -29,17 +35,17 @@ def checked_offsets(lengths: Tensor, bag_starts: Tensor, id_starts: Tensor, name
     offsets: Tensor = torch.ops.fbgemm.asynchronous_complete_cumsum(lengths.long())
     total = int(id_starts[-1])
     if not (_within(lengths, total + 1) and torch.equal(offsets[bag_starts], id_starts)):
-        raise _bad_bags(name, lengths, total)
+        raise bad_bags(name, lengths, total)
     return offsets
 
 
 def checked_lengths(lengths: Tensor, ids: Tensor, name: str) -> Tensor:
     if not _within(lengths, ids.numel() + 1) or int(lengths.sum()) != ids.numel():
-        raise _bad_bags(name, lengths, ids.numel())
+        raise bad_bags(name, lengths, ids.numel())
     return lengths
 
 
-def _bad_bags(name: str, lengths: Tensor, total: int) -> ValueError:
+def bad_bags(name: str, lengths: Tensor, total: int) -> ValueError:
     negative = bool((lengths < 0).any())
     cause = "one has a negative length" if negative else f"they hold {int(lengths.sum())} ids"
     return ValueError(

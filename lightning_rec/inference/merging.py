@@ -1,14 +1,12 @@
 """Joins requests into the inputs of one call.
 
-Python only collects each input's tensors and sizes, a column at a time. All work on their values is a graph.
+Each input's tensors are first laid end to end. Checking and reordering their values is a graph.
 """
 
 from collections.abc import Hashable, Sequence
 from dataclasses import dataclass
-from itertools import accumulate
 from typing import Any
 
-import numpy as np
 import torch
 from torch import Tensor
 from torchrec.sparse.jagged_tensor import KeyedJaggedTensor
@@ -16,6 +14,7 @@ from torchrec.sparse.jagged_tensor import KeyedJaggedTensor
 from lightning_rec.inference import checks
 from lightning_rec.inference.builder import DTYPES, Builder, Value
 from lightning_rec.inference.manifest import Input
+from lightning_rec.inference.pieces import Sizes, by_feature, join
 from lightning_rec.inference.structure import follow
 
 Request = Sequence[Any]
@@ -29,11 +28,6 @@ class Merged:
     """Each request's number of samples."""
     ids: dict[str, list[int]]
     """For each run of bags, each request's number of ids."""
-
-
-def starts(counts: list[int]) -> Tensor:
-    """Where each of some pieces starts, and where the last ends."""
-    return torch.from_numpy(np.fromiter(accumulate(counts, initial=0), np.int64, len(counts) + 1))
 
 
 class Merger:
@@ -51,37 +45,40 @@ class Merger:
 
     def __call__(self, requests: Sequence[Request]) -> Merged:
         self._check_arity(requests)
-        columns: dict[str, Sequence[Tensor]] = {}
-        samples: dict[str, list[int]] = {}
-        ids: dict[str, list[int]] = {}
+        tensors: dict[str, Tensor] = {}
+        samples: dict[str, Sizes] = {}
+        ids: dict[str, Sizes] = {}
         for item in self._inputs:
             values = _column(requests, item)
             if item.role == "constant":
                 _check_constant(item, values)
             elif item.role == "features":
-                samples[item.name], ids[item.name] = _collect_features(item, values, columns)
+                samples[item.name], ids[item.name] = _collect_features(item, values, tensors)
+            elif item.role == "whole":
+                tensors[item.name] = _checked_shape(item, values[0])
             else:
-                columns[item.name] = values
-                sizes = _first_sizes(item, values)
-                if item.role == "entries" and ids.setdefault(item.run or "", sizes) != sizes:
+                # One is enough, since tensors whose other sizes differ cannot be joined.
+                _checked_shape(item, values[0])
+                tensors[item.name], sizes = join(values, item.name)
+                if item.role != "entries":
+                    samples[item.name] = Sizes.of([n - 1 for n in sizes.each]) if item.include_last_offset else sizes
+                elif ids.setdefault(item.run or "", sizes).each != sizes.each:
                     raise ValueError(f"'{item.name}' must have as many entries as '{item.run}'.")
-                if item.role in ("samples", "offsets", "lengths"):
-                    samples[item.name] = [size - 1 for size in sizes] if item.include_last_offset else sizes
 
-        first = next(iter(samples.values()), [1] * len(requests))
-        for name, counts in samples.items():
+        first = next((sizes.each for sizes in samples.values()), [1] * len(requests))
+        for name, (counts, _) in samples.items():
             if min(counts) < 1:
                 raise ValueError(f"'{name}' holds no sample. A request needs at least one.")
             if self._same_samples and counts != first:
-                found = ", ".join(f"{sum(counts)} in '{name}'" for name, counts in samples.items())
+                found = ", ".join(f"{sum(sizes.each)} in '{name}'" for name, sizes in samples.items())
                 raise ValueError(f"The inputs must hold the same number of samples, but there are {found}.")
 
-        arguments: list[Any] = []
+        arguments: list[Tensor] = []
         for item in self._inputs:
-            arguments += [columns[name] for name in item.dtypes]
+            arguments += [tensors[name] for name in item.dtypes]
             if item.role in ("features", "offsets", "lengths"):
-                arguments += [starts(samples[item.name]), starts(ids[item.run or item.name])]
-        return Merged(self.graph.forward(*arguments), first, ids)
+                arguments += [samples[item.name].starts, ids[item.run or item.name].starts]
+        return Merged(self.graph.forward(*arguments), first, {run: sizes.each for run, sizes in ids.items()})
 
     def measure(self, request: Request) -> tuple[int, int]:
         """A request's number of samples and of ids, without reading its values."""
@@ -90,13 +87,13 @@ class Merger:
         for item in self._inputs:
             (value,) = _column([request], item)
             if item.role == "features":
-                _check_type(item, [value], KeyedJaggedTensor)
+                checks.require_type([value], KeyedJaggedTensor, item.name)
                 samples.append(value.stride())
                 ids += value.values().numel()
             elif item.role != "constant":
-                (size,) = _first_sizes(item, [value])
+                _checked_shape(item, value)
                 if item.role in ("samples", "offsets", "lengths"):
-                    samples.append(size - item.include_last_offset)
+                    samples.append(len(value) - item.include_last_offset)
                 if item.role not in ("offsets", "lengths") and not value.is_floating_point():
                     ids += value.numel()
         return max(samples, default=1), ids
@@ -115,9 +112,9 @@ class Merger:
             raise TypeError(f"The model takes the arguments ({names}), but a request has {wrong.pop()}.")
 
 
-def _column(requests: Sequence[Request], item: Input) -> Sequence[Any]:
+def _column(requests: Sequence[Request], item: Input) -> list[Any]:
     try:
-        return follow(requests, item.path)
+        return follow(list(requests), item.path)
     except (AttributeError, LookupError, TypeError):
         raise TypeError(f"The request has no '{item.name}' ({item.describe()}).") from None
 
@@ -128,49 +125,41 @@ def _check_constant(item: Input, values: Sequence[Any]) -> None:
             raise ValueError(f"'{item.name}' was fixed as {item.value!r} at export, but is {value!r}.")
 
 
-def _check_type(item: Input, values: Sequence[Any], expected: type) -> None:
-    for found in set(map(type, values)):
-        if not issubclass(found, expected):
-            raise TypeError(f"'{item.name}' is a {found.__name__}, but must be a {expected.__name__}.")
-
-
-def _first_sizes(item: Input, tensors: Sequence[Tensor]) -> list[int]:
-    _check_type(item, tensors, Tensor)
-    # One is enough, since tensors whose other sizes differ cannot be joined.
-    shape = tensors[0].shape
+def _checked_shape(item: Input, tensor: Tensor) -> Tensor:
+    checks.require_type([tensor], Tensor, item.name)
+    shape = tensor.shape
     if len(shape) != len(item.shape) or any(
         isinstance(expected, int) and size != expected for size, expected in zip(shape, item.shape, strict=True)
     ):
         raise ValueError(f"'{item.name}' has shape {list(shape)}, but the model takes {item.describe()}.")
-    # Asking a tensor for its shape takes three times as long as asking for its number of values.
-    if row := shape[1:].numel():
-        return [values // row for values in map(Tensor.numel, tensors)]
-    return [len(tensor) for tensor in tensors]
+    return tensor
 
 
 def _collect_features(
-    item: Input, features: Sequence[KeyedJaggedTensor], columns: dict[str, Sequence[Tensor]]
-) -> tuple[list[int], list[int]]:
-    """Add the tensors to ``columns``, and return each request's number of samples and of ids."""
-    _check_type(item, features, KeyedJaggedTensor)
+    item: Input, features: Sequence[KeyedJaggedTensor], tensors: dict[str, Tensor]
+) -> tuple[Sizes, Sizes]:
+    """Add the joined tensors to ``tensors``, and return the requests' numbers of samples and of ids."""
+    checks.require_type(features, KeyedJaggedTensor, item.name)
     if any(map(KeyedJaggedTensor.variable_stride_per_key, features)):
         raise ValueError(f"'{item.name}' has a batch size per key. Give every key one bag per sample.")
-    if list(map(KeyedJaggedTensor.keys, features)).count(item.keys) != len(features):
+    keys = list(map(KeyedJaggedTensor.keys, features))
+    # Requests tend to share their strings, and a string is found equal to itself without being read.
+    if keys[0] != item.keys or keys.count(keys[0]) != len(keys):
         features = [one if one.keys() == item.keys else _in_key_order(item, one) for one in features]
 
     lengths = list(map(KeyedJaggedTensor.lengths, features))
     values = list(map(KeyedJaggedTensor.values, features))
-    bags, ids = list(map(Tensor.numel, lengths)), list(map(Tensor.numel, values))
-    keys = len(item.keys)
-    for count in set(bags):
-        _check_bags_per_key(item, count, keys)
     # One is enough, since tensors of different ranks cannot be joined.
     if lengths[0].dim() != 1 or values[0].dim() != 1:
         raise ValueError(f"The values and lengths of '{item.name}' must each have one dimension.")
-    columns[f"{item.name}.lengths"], columns[f"{item.name}.values"] = lengths, values
+    tensors[f"{item.name}.lengths"], bags = join(lengths, item.name)
+    tensors[f"{item.name}.values"], ids = join(values, item.name)
     if item.weighted:
-        columns[f"{item.name}.weights"] = [_weights(item, one) for one in features]
-    return [count // keys for count in bags], ids
+        tensors[f"{item.name}.weights"], _ = join([_weights(item, one) for one in features], item.name)
+    count = len(item.keys)
+    for number in set(bags.each):
+        _check_bags_per_key(item, number, count)
+    return Sizes.of([number // count for number in bags.each]), ids
 
 
 def _check_bags_per_key(item: Input, bags: int, keys: int) -> None:
@@ -201,11 +190,10 @@ def _in_key_order(item: Input, features: KeyedJaggedTensor) -> KeyedJaggedTensor
 
 def _join(builder: Builder, item: Input) -> dict[str, Value]:
     """Add the nodes that join one input, and return its tensors by name."""
-    joined = {}
-    for name, dtype in item.dtypes.items():
-        column = builder.input(name)
-        tensor = column[0] if item.role == "whole" else builder.call(torch.cat, column)
-        joined[name] = builder.call(checks.converted, tensor, DTYPES[dtype], name)
+    joined = {
+        name: builder.call(checks.converted, builder.input(name), DTYPES[dtype], name)
+        for name, dtype in item.dtypes.items()
+    }
     if item.role not in ("features", "offsets", "lengths"):
         return joined
 
@@ -222,17 +210,14 @@ def _join(builder: Builder, item: Input) -> dict[str, Value]:
 def _join_features(
     builder: Builder, item: Input, joined: dict[str, Value], sample_starts: Value, id_starts: Value
 ) -> dict[str, Value]:
-    """Reorder from (request, feature, sample) to (feature, request, sample)."""
-    keys = len(item.keys)
-    lengths = joined.pop(f"{item.name}.lengths")
-    offsets = builder.call(checks.checked_offsets, lengths, sample_starts * keys, id_starts, item.name)
-    requests, samples = sample_starts.int(), lengths.numel() // keys
-    lengths = fbgemm.reorder_batched_ad_lengths(lengths, requests, samples)
-    new_offsets = fbgemm.asynchronous_complete_cumsum(lengths.long())
-    return {f"{item.name}.lengths": lengths.view(keys, -1)} | {
-        name: fbgemm.reorder_batched_ad_indices(offsets, tensor, new_offsets, requests, samples)
-        for name, tensor in joined.items()
+    keys, lengths = len(item.keys), joined.pop(f"{item.name}.lengths")
+    # The ids of a bucketized request are in its buckets, and only the lengths are still needed from here.
+    per_id = joined or {"": builder.call(torch.empty, id_starts[-1].item(), dtype=torch.int8)}
+    pairs = {
+        name: builder.call(by_feature, item.name, keys, sample_starts, id_starts, lengths, values)
+        for name, values in per_id.items()
     }
+    return {f"{item.name}.lengths": next(iter(pairs.values()))[0]} | {name: pairs[name][1] for name in joined}
 
 
 def _join_offsets(builder: Builder, item: Input, local: Value, sample_starts: Value, id_starts: Value) -> Value:

@@ -15,7 +15,8 @@ from lightning_rec.inference.builder import Builder
 from lightning_rec.inference.graph import Expansion, takes_features_directly
 from lightning_rec.inference.lookups import Bags, Lookups, Store
 from lightning_rec.inference.manifest import Input, Output
-from lightning_rec.inference.merging import Merged, Merger, Request, starts
+from lightning_rec.inference.merging import Merged, Merger, Request
+from lightning_rec.inference.pieces import Sizes
 from lightning_rec.inference.structure import result_builder
 
 
@@ -134,7 +135,9 @@ class Program:
         else:
             keys = next(item.keys for item in self.manifest.inputs if item.name == output.run)
             lengths = merged.tensors[f"{output.run}.lengths"][keys.index(output.feature)].cpu()
-            sizes = torch.ops.fbgemm.asynchronous_complete_cumsum(lengths)[starts(merged.samples)].diff().tolist()
+            sizes = (
+                torch.ops.fbgemm.asynchronous_complete_cumsum(lengths)[Sizes.of(merged.samples).starts].diff().tolist()
+            )
         shares: list[Tensor] = torch.ops.aten.split_with_sizes_copy.default(tensor, sizes, output.dim)
         return shares
 

@@ -57,7 +57,7 @@ def replace_leaves(value: Any, new: Mapping[Path, Any], path: Path = ()) -> Any:
     return result
 
 
-def follow(values: Sequence[Any], path: Path) -> Sequence[Any]:
+def follow(values: list[Any], path: Path) -> list[Any]:
     """What each of ``values`` holds at ``path``. A dict may stand in for a dataclass, and the reverse."""
     for step in path:
         if isinstance(step, int):
