@@ -42,9 +42,9 @@ void step_group(const Step& step, const Group& group) {
   const Part last = last_part(width);
   T* const weights = static_cast<T*>(step.table.weight);
 
-  // A loop of its own, so that the square roots of several rows overlap.
   float rates[kMaxGroup];
   if constexpr (kRule == kRowWiseAdagrad) {
+    float totals[kMaxGroup] = {}, states[kMaxGroup] = {};
     for (int64_t r = 0; r < count; ++r) {
       __builtin_prefetch(firsts + rows[r + ahead]);
       Vec squares = {};
@@ -54,8 +54,15 @@ void step_group(const Step& step, const Group& group) {
         store(sum, g);
         squares += g * g;
       });
-      rates[r] = row_wise_rate(c, sum_lanes(squares) / width, firsts[rows[r]]);
+      totals[r] = sum_lanes(squares), states[r] = firsts[rows[r]];
     }
+    // A loop of its own, so that one square root and two divisions serve a whole vector of rows.
+    const float columns = width;
+    for (int64_t first = 0; first < count; first += kLanes) {
+#pragma omp simd
+      for (int64_t r = first; r < first + kLanes; ++r) rates[r] = row_wise_rate(c, totals[r] / columns, states[r]);
+    }
+    for (int64_t r = 0; r < count; ++r) firsts[rows[r]] = states[r];
   }
 
   for (int64_t r = 0; r < count; ++r) {
