@@ -14,16 +14,17 @@ from pathlib import Path
 
 import torch
 from tabulate import tabulate
-from workloads import WARM_UP, WORKLOADS, Repeated, Trained, Workload, fit, in_turn, quiet
+from turns import Clock, in_turn, quiet, steps_for
+from workloads import WORKLOADS, Repeated, Trained, Workload, fit
 
 from lightning_rec.strategies import RecShardedStrategy
 from lightning_rec.strategies.bags import Bags, Source
 from lightning_rec.strategies.discovery import Selection, find_tables
 
 
-def train(workload: Workload, device: str, built_on: str = "meta", steps: int = 20) -> list[float]:
-    batches = Repeated(workload.batches(pinned=device == "cuda"), WARM_UP + steps)
-    return fit(Trained(workload.model(built_on)), batches, RecShardedStrategy(use_experimental_tbe=True), device)
+def train(workload: Workload, device: str, turns: int, built_on: str = "meta") -> None:
+    batches = Repeated(workload.batches(pinned=device == "cuda"), steps_for(turns, device))
+    fit(Trained(workload.model(built_on)), batches, RecShardedStrategy(use_experimental_tbe=True), Clock(device))
 
 
 def check_milliseconds(workload: Workload) -> float:
@@ -51,32 +52,31 @@ def peak_over_tables(workload: Workload, device: str, built_on: str) -> float:
             return torch.cuda.max_memory_allocated()
         return 1024 * int(re.findall(r"VmHWM:\s*(\d+)", Path("/proc/self/status").read_text())[0])
 
-    train(Workload(1, 10, 4, 2, 1), device)
+    train(Workload(1, 10, 4, 2, 1), device, 1)
     bare = peak()
-    train(workload, device, built_on)
+    train(workload, device, 4, built_on)
     return (peak() - bare) / (2 * 4 * workload.tables * workload.rows * workload.width)
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--device", choices=["cpu", "cuda"], default="cpu")
-    parser.add_argument("--rounds", type=int, default=2)
+    parser.add_argument("--turns", type=int, default=8)
     options = parser.parse_args()
     quiet()
-    rows = []
+    device, rows = options.device, []
     for name, workload in WORKLOADS.items():
         variants = {
             "base": workload,
-            "fewer rows": replace(workload, rows=workload.rows // 10),
+            "more rows": replace(workload, rows=workload.rows * 10),
             "more ids": replace(workload, bag=workload.bag * 10),
         }
-        times = in_turn({key: partial(train, v, options.device) for key, v in variants.items()}, options.rounds)
+        times, _ = in_turn({key: partial(train, v, device, options.turns) for key, v in variants.items()}, device)
+        base, more_rows, more_ids = (parts["step"] for parts in times.values())
         with multiprocessing.get_context("spawn").Pool(1, maxtasksperchild=1) as pool:
-            peaks = [pool.apply(peak_over_tables, (workload, options.device, on)) for on in ("meta", "cpu")]
-        ratios = times["base"] / times["fewer rows"], times["more ids"] / times["base"], *peaks
-        rows.append(
-            [name, *(f"{ratio:.2f}x" for ratio in ratios), f"{check_milliseconds(workload) / times['base']:.1%}"]
-        )
+            peaks = [pool.apply(peak_over_tables, (workload, device, on)) for on in ("meta", "cpu")]
+        ratios = more_rows / base, more_ids / base, *peaks
+        rows.append([name, *(f"{ratio:.2f}x" for ratio in ratios), f"{check_milliseconds(workload) / base:.1%}"])
     headers = ["Workload", "10x the rows", "10x the ids", "Peak memory, meta tables", "CPU tables", "Host check"]
     print(tabulate(rows, headers, "github"))
 

@@ -4,13 +4,14 @@ python benchmarks/plain_modules.py [--device cuda]
 """
 
 import argparse
-import gc
 from functools import partial
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor, nn
-from workloads import WARM_UP, Repeated, Trained, Workload, fit, in_turn, quiet
+from turns import Clock, in_turn, steps_for
+from workloads import Repeated, Trained, Workload, fit
 
 from lightning_rec.strategies import RecShardedStrategy
 
@@ -24,7 +25,6 @@ class Model(nn.Module):
     def __init__(self, collection: bool) -> None:
         super().__init__()
         count, rows, width = WORKLOAD.tables, WORKLOAD.rows, WORKLOAD.width
-        gc.collect()
         torch.manual_seed(0)
         self.top = nn.Sequential(
             nn.Linear(count * width, 256), nn.ReLU(), nn.Linear(256, 64), nn.ReLU(), nn.Linear(64, 1)
@@ -47,44 +47,45 @@ class Model(nn.Module):
         return (nn.functional.binary_cross_entropy_with_logits(self.top(embeddings).squeeze(1), labels.float()),)
 
 
+def train(collection: bool, sharded: bool, device: str, steps: int, optimizer: Any) -> Model:
+    batches = WORKLOAD.batches(pinned=device == "cuda")
+    if not collection:
+        batches = [(b.sparse_features.values().view(WORKLOAD.tables, -1).T.contiguous(), b.labels) for b in batches]
+        batches = [(ids.pin_memory() if device == "cuda" else ids, labels) for ids, labels in batches]
+    model, strategy = Model(collection), RecShardedStrategy(use_experimental_tbe=True) if sharded else "auto"
+    fit(Trained(model, optimizer), Repeated(batches, steps), strategy, Clock(device))
+    return model
+
+
+def first_table(collection: bool, sharded: bool, device: str) -> np.ndarray:
+    # Under Adam the looked-up-rows rule sets "auto" apart, so the three are compared under SGD.
+    model = train(collection, sharded, device, 3, partial(torch.optim.SGD, lr=1.0))
+    return next(model.tables.parameters()).numpy(force=True)
+
+
+def timed(collection: bool, sharded: bool, device: str, turns: int) -> None:
+    train(collection, sharded, device, steps_for(turns if sharded or device == "cuda" else 1, device), torch.optim.Adam)
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--device", choices=["cpu", "cuda"], default="cpu")
-    parser.add_argument("--rounds", type=int, default=2)
-    options = parser.parse_args()
-    quiet()
-    jagged = WORKLOAD.batches(pinned=options.device == "cuda")
-    plain = [(b.sparse_features.values().view(WORKLOAD.tables, -1).T.contiguous(), b.labels) for b in jagged]
-    if options.device == "cuda":
-        plain = [(ids.pin_memory(), labels) for ids, labels in plain]
-
-    def train(
-        collection: bool, sharded: bool, steps: int, optimizer: Any = torch.optim.Adam
-    ) -> tuple[list[float], Tensor]:
-        model = Model(collection)
-        strategy = RecShardedStrategy(use_experimental_tbe=True) if sharded else "auto"
-        times = fit(
-            Trained(model, optimizer), Repeated(jagged if collection else plain, steps), strategy, options.device
-        )
-        return times, next(model.tables.parameters()).detach()
-
+    parser.add_argument("--turns", type=int, default=15)
+    device, turns = vars(parser.parse_args()).values()
     contenders = {
         "plain, rec_sharded": (False, True),
         "collection, rec_sharded": (True, True),
         "plain, auto": (False, False),
     }
-    # Under Adam the looked-up-rows rule sets "auto" apart, so the three are compared under SGD.
-    tables = [train(*which, 3, partial(torch.optim.SGD, lr=1.0))[1] for which in contenders.values()]
-    for table in tables[1:]:
-        torch.testing.assert_close(table, tables[0], rtol=0, atol=1e-6)
+    _, tables = in_turn({name: partial(first_table, *which, device) for name, which in contenders.items()}, device)
+    first, *others = tables.values()
+    for table in others:
+        torch.testing.assert_close(table, first, rtol=0, atol=1e-6)
 
-    def timed(collection: bool, sharded: bool) -> list[float]:
-        return train(collection, sharded, WARM_UP + (60 if sharded or options.device == "cuda" else 2))[0]
-
-    times = in_turn({name: partial(timed, *which) for name, which in contenders.items()}, options.rounds)
-    ours, collection, auto = times.values()
-    for name, milliseconds in times.items():
-        print(f"{name:25}{milliseconds:9.1f} ms a step")
+    times, _ = in_turn({name: partial(timed, *which, device, turns) for name, which in contenders.items()}, device)
+    ours, collection, auto = (parts["step"] for parts in times.values())
+    for name, parts in times.items():
+        print(f"{name:25}{parts['step']:9.1f} ms a step")
     print(f"{auto / ours:.1f}x as fast as auto; {ours / collection - 1:+.0%} time beside the collection")
 
 

@@ -1,11 +1,10 @@
 """A whole training step of TorchRec's DLRM: ours beside a hand-written TorchRec loop and plain Lightning.
 
 python benchmarks/step.py [--device cuda] [--chart docs/step.svg]
-OMP_NUM_THREADS=1 torchrun --standalone --nproc-per-node 2 benchmarks/step.py [--delay 2]
+python benchmarks/step.py --ranks 2 [--delay 2]
 """
 
 import argparse
-import os
 import statistics
 import time
 from collections.abc import Callable
@@ -13,13 +12,16 @@ from dataclasses import replace
 from functools import partial
 from typing import Any
 
+import numpy as np
 import torch
 import torch.distributed as dist
 from tabulate import tabulate
 from torch import Tensor, nn
-from workloads import ADAGRAD, WARM_UP, WORKLOADS, Clock, Repeated, Trained, Workload, fit, in_turn, quiet
+from turns import TURN, Clock, in_turn, steps_for
+from workloads import ADAGRAD, WORKLOADS, Repeated, Trained, Workload, fit
 
 from lightning_rec.strategies import RecShardedStrategy
+from lightning_rec.tbe import ops
 
 # isort: split
 import fbgemm_gpu
@@ -29,29 +31,33 @@ from torchrec.optim.apply_optimizer_in_backward import apply_optimizer_in_backwa
 from torchrec.optim.optimizers import in_backward_optimizer_filter
 
 TABLE = "model.sparse_arch.embedding_bag_collection.embedding_bags.t0.weight"
-OURS, UNPIPELINED, FLOOR = "rec_sharded", "pipeline=False", "Floor"
-Result = tuple[list[float], dict[str, Tensor]]
-"""The steps' times, and the state dict that they leave."""
+OURS, UNPIPELINED, DEFAULT, FLOOR = "rec_sharded", "pipeline=False", "Lightning, default", "Floor"
+State = dict[str, Tensor]
+Contender = Callable[[Workload, Repeated, Clock], State]
 
 
-def lightning(workload: Workload, batches: Repeated, device: str, sparse: bool) -> Result:
+def lightning(workload: Workload, batches: Repeated, clock: Clock, sparse: bool) -> State:
     model = workload.model()
     for module in model.modules():
         if isinstance(module, nn.EmbeddingBag):
             module.sparse = sparse
-    return fit(Trained(model), batches, "auto", device), model.state_dict()
+    fit(Trained(model), batches, "auto", clock)
+    return model.state_dict()
 
 
-def ours(workload: Workload, batches: Repeated, device: str, pipeline: bool) -> Result:
-    model, strategy = workload.model(), RecShardedStrategy(pipeline=pipeline, use_experimental_tbe=True)
-    return fit(Trained(model), batches, strategy, device, world_size()), model.state_dict()
+def ours(workload: Workload, batches: Repeated, clock: Clock, pipeline: bool) -> State:
+    if clock.device == "cpu":
+        ops.forward, ops.update = clock.timed("lookup", ops.forward), clock.timed("update", ops.update)
+    model = workload.model()
+    fit(Trained(model), batches, RecShardedStrategy(pipeline=pipeline, use_experimental_tbe=True), clock)
+    return model.state_dict()
 
 
-def torchrec_loop(workload: Workload, batches: Repeated, device: str) -> Result:
+def torchrec_loop(workload: Workload, batches: Repeated, clock: Clock) -> State:
     model = workload.model()
     start = model.state_dict()
     apply_optimizer_in_backward(torch.optim.Adagrad, model.model.sparse_arch.parameters(), dict(ADAGRAD))
-    place = torch.device("cuda", int(os.environ.get("LOCAL_RANK", 0))) if device == "cuda" else torch.device("cpu")
+    place = torch.device("cuda", dist.get_rank()) if clock.device == "cuda" else torch.device("cpu")
     sharded = DistributedModelParallel(model, device=place)
     for name, tensor in sharded.state_dict().items():  # Sharding has discarded the tables' weights.
         for part, (row, column) in blocks(tensor) if tensor.ndim == 2 else ():
@@ -60,16 +66,16 @@ def torchrec_loop(workload: Workload, batches: Repeated, device: str) -> Result:
     optimizer = CombinedOptimizer(
         [sharded.fused_optimizer, KeyedOptimizerWrapper(dense, partial(torch.optim.Adagrad, **ADAGRAD))]
     )
-    pipeline, clock, iterator = (TrainPipelineSparseDist(sharded, optimizer, place), Clock(device), iter(batches))
+    pipeline, iterator = TrainPipelineSparseDist(sharded, optimizer, place), iter(batches)
     for _ in range(len(batches)):
         pipeline.progress(iterator)
         clock.tick()
-    return clock.milliseconds(), sharded.state_dict()
+    return sharded.state_dict()
 
 
-def floor(workload: Workload, batches: Repeated, device: str) -> Result:
+def floor(workload: Workload, batches: Repeated, clock: Clock) -> State:
     """The dense layers alone, in a bare loop."""
-    model, clock = workload.model("meta"), Clock(device)
+    model, device = workload.model("meta"), clock.device
     embeddings = torch.randn(workload.batch, workload.tables, workload.width, device=device, requires_grad=True)
     model.model.sparse_arch = Constant(embeddings)
     optimizer = torch.optim.Adagrad(model.to(device).parameters(), **ADAGRAD)
@@ -79,7 +85,7 @@ def floor(workload: Workload, batches: Repeated, device: str) -> Result:
         model(batch.to(torch.device(device), non_blocking=True))[0].backward()
         optimizer.step()
         clock.tick()
-    return clock.milliseconds(), {}
+    return {}
 
 
 class Constant(nn.Module):
@@ -106,21 +112,32 @@ def first_table(state: dict[str, Tensor], device: str) -> Tensor:
     return whole
 
 
-def require_equal(
-    contenders: dict[str, Callable[..., Result]], workload: Workload, batches: list[Any], device: str
-) -> None:
+def three_steps(contender: Contender, workload: Workload, device: str) -> np.ndarray:
+    """What they change in the first table."""
     # A last bit can put a ReLU on the other side of zero, which changes that sample's whole gradient.
     workload = replace(workload, smooth=True)
     start = first_table(workload.model().state_dict(), device)
-    changes = {
-        name: first_table(run(workload, Repeated(batches, 3), device)[1], device) - start
-        for name, run in contenders.items()
-        if name != FLOOR
-    }
+    state = contender(workload, Repeated(own_batches(workload, device), 3), Clock(device))
+    return (first_table(state, device) - start).cpu().numpy()
+
+
+def require_equal(contenders: dict[str, Contender], workload: Workload, device: str, ranks: int) -> None:
+    runs = {name: partial(three_steps, run, workload, device) for name, run in contenders.items() if name != FLOOR}
+    _, changes = in_turn(runs, device, ranks)
     for name, change in changes.items():
-        error = float((change - changes[OURS]).norm() / changes[OURS].norm())
+        error = np.linalg.norm(change - changes[OURS]) / np.linalg.norm(changes[OURS])
         if not error < 1e-4:
             raise SystemExit(f"After three steps, the update of {name} differs from ours by {error:.1e} of its size.")
+
+
+def own_batches(workload: Workload, device: str) -> list[Any]:
+    return workload.batches(seed=dist.get_rank(), pinned=device == "cuda")
+
+
+def timed(contender: Contender, workload: Workload, device: str, turns: int, delay: float) -> None:
+    if delay:
+        delay_exchanges(delay / 1000)
+    contender(workload, Repeated(own_batches(workload, device), steps_for(turns, device)), Clock(device))
 
 
 def delay_exchanges(seconds: float) -> None:
@@ -144,62 +161,55 @@ def delay_exchanges(seconds: float) -> None:
         setattr(dist, name, partial(delayed, getattr(dist, name)))
 
 
-def world_size() -> int:
-    return int(os.environ.get("WORLD_SIZE", 1))
-
-
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("--device", choices=["cpu", "cuda"], default="cpu")
+    parser.add_argument("--ranks", type=int, default=1, help="they share the cores")
     parser.add_argument("--workloads", nargs="+", choices=WORKLOADS, default=list(WORKLOADS))
-    parser.add_argument("--rounds", type=int, default=3)
-    parser.add_argument("--steps", type=int, default=20, help="timed steps in each round")
+    parser.add_argument("--turns", type=int, default=15, help=f"each has {TURN} timed steps")
     parser.add_argument("--delay", type=float, default=0, help="simulated link delay, in ms")
     parser.add_argument("--skip", nargs="+", default=[], help="contenders to leave out")
     parser.add_argument("--chart", help="write an SVG chart here")
     options = parser.parse_args()
-    quiet()
-    device, backend = options.device, "nccl" if options.device == "cuda" else "gloo"
-    contenders: dict[str, Callable[..., Result]] = {OURS: partial(ours, pipeline=True)}
+    device, ranks = options.device, options.ranks
+    contenders: dict[str, Contender] = {OURS: partial(ours, pipeline=True)}
     if device == "cpu" or fbgemm_gpu.__variant__ != "cpu":
         contenders["TorchRec"] = torchrec_loop
-    if world_size() > 1:
-        dist.init_process_group(backend)
-    else:
-        dist.init_process_group(backend, store=dist.HashStore(), rank=0, world_size=1)
+    if ranks == 1:
         contenders["Lightning, sparse"] = partial(lightning, sparse=True)
-        contenders["Lightning, default"] = partial(lightning, sparse=False)
-        contenders[FLOOR] = floor
-    if world_size() > 1 or device == "cuda":
+        contenders[DEFAULT] = partial(lightning, sparse=False)
+    if ranks > 1 or device == "cuda":
         contenders[UNPIPELINED] = partial(ours, pipeline=False)
-    contenders = {name: run for name, run in contenders.items() if name not in options.skip}
-    if options.delay:
-        delay_exchanges(options.delay / 1000)
+    contenders = {name: run for name, run in (contenders | {FLOOR: floor}).items() if name not in options.skip}
+    # A step with default gradients takes seconds on the CPU.
+    turns = {name: 1 if (name, device) == (DEFAULT, "cpu") else options.turns for name in contenders}
 
-    results, gains = {}, {}
+    results, gains, profiles = {}, {}, []
     for name in options.workloads:
         workload = WORKLOADS[name]
-        batches = workload.batches(seed=dist.get_rank(), pinned=device == "cuda")
-        require_equal(contenders, workload, batches, device)
+        require_equal(contenders, workload, device, ranks)
+        runs = {c: partial(timed, run, workload, device, turns[c], options.delay) for c, run in contenders.items()}
+        parts, _ = in_turn(runs, device, ranks)
+        results[name] = times = {contender: parts[contender]["step"] for contender in contenders}
+        best_peer = min(ms for c, ms in times.items() if c not in (OURS, UNPIPELINED, FLOOR))
+        gains[name] = best_peer / times[OURS]
+        if "lookup" in parts[OURS] and FLOOR in times:
+            work = times[FLOOR], parts[OURS]["lookup"], parts[OURS]["update"]
+            profiles.append([name, *work, times[OURS] - sum(work), f"{best_peer / sum(work):.2f}x"])
 
-        def timed(contender: str, workload: Workload = workload, batches: list[Any] = batches) -> list[float]:
-            slow = contender == "Lightning, default" and device == "cpu"
-            steps = WARM_UP + (max(options.steps // 10, 1) if slow else options.steps)
-            return contenders[contender](workload, Repeated(batches, steps), device)[0]
+    threads = max(torch.get_num_threads() // ranks, 1)
+    hardware = torch.cuda.get_device_name() if device == "cuda" else f"{threads} thread(s) each"
+    print(f"ms a step, median; {ranks} rank(s), {hardware}; link delay {options.delay} ms\n")
+    rows = [[name, *times.values(), f"{gains[name]:.2f}x"] for name, times in results.items()]
+    print(tabulate(rows, ["Workload", *contenders, "Over the best peer"], "github", floatfmt=".1f"))
+    print(f"\nGeometric mean: {statistics.geometric_mean(gains.values()):.2f}x\n")
+    if profiles:
+        headers = ["Our step", FLOOR, "Lookup", "Update", "The rest", "Over the best peer, without the rest"]
+        print(tabulate(profiles, headers, "github", floatfmt=".1f"))
+    if options.chart:
+        from chart import draw
 
-        results[name] = times = in_turn({c: partial(timed, c) for c in contenders}, options.rounds)
-        gains[name] = min(ms for c, ms in times.items() if c not in (OURS, UNPIPELINED, FLOOR)) / times[OURS]
-    if dist.get_rank() == 0:
-        hardware = torch.cuda.get_device_name() if device == "cuda" else f"{torch.get_num_threads()} thread(s) each"
-        print(f"ms a step, median; {world_size()} rank(s), {hardware}; link delay {options.delay} ms")
-        rows = [[name, *times.values(), f"{gains[name]:.2f}x"] for name, times in results.items()]
-        print(tabulate(rows, ["Workload", *contenders, "Over the best peer"], "github", floatfmt=".1f"))
-        print(f"Geometric mean: {statistics.geometric_mean(gains.values()):.2f}x")
-        if options.chart:
-            from chart import draw
-
-            draw(results, options.chart)
-    dist.destroy_process_group()
+        draw(results, options.chart)
 
 
 if __name__ == "__main__":

@@ -1,19 +1,16 @@
-"""The models, batches and clock that the whole-step benchmarks share."""
+"""The models and batches that the whole-step benchmarks share."""
 
-import gc
-import logging
-import statistics
-import time
-import warnings
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import lru_cache
-from itertools import cycle, islice, pairwise
+from itertools import cycle, islice
 from typing import Any
 
 import lightning as L
 import torch
+import torch.distributed as dist
 from torch import Tensor, nn
+from turns import Clock
 
 from lightning_rec.strategies import RecShardedStrategy
 
@@ -25,7 +22,6 @@ from torchrec.modules.mlp import Perceptron
 
 DENSE_FEATURES = 13
 ADAGRAD = {"lr": 0.01, "eps": 1e-4}
-WARM_UP = 4
 
 
 @lru_cache(maxsize=1)
@@ -65,7 +61,6 @@ class Workload:
 
     def model(self, device: str = "cpu") -> DLRMTrain:
         """The same weights at every call."""
-        gc.collect()  # A Trainer and its model refer to each other, so the last run's tables may still be there.
         torch.manual_seed(0)
         configs = [
             EmbeddingBagConfig(self.rows, self.width, f"t{index}", feature_names=[f"f{index}"])
@@ -89,29 +84,6 @@ WORKLOADS = {
     "multi-hot": Workload(26, 100_000, 64, 1024, 10),
     "history": Workload(8, 500_000, 64, 2048, 20),
 }
-
-
-class Clock(L.Callback):
-    """Times steps from the end of one to the end of the next, so that all of a loop's own work counts."""
-
-    def __init__(self, device: str) -> None:
-        # A sync at every step would keep a GPU loop from running ahead.
-        self._block = 10 if device == "cuda" else 1
-        self._on_gpu, self._steps = device == "cuda", 0
-        self._ends: list[float] = []
-
-    def tick(self) -> None:
-        self._steps += 1
-        if self._steps >= WARM_UP and (self._steps - WARM_UP) % self._block == 0:
-            if self._on_gpu:
-                torch.cuda.synchronize()
-            self._ends.append(time.perf_counter())
-
-    def on_train_batch_end(self, *args: Any) -> None:
-        self.tick()
-
-    def milliseconds(self) -> list[float]:
-        return [1000 * (end - start) / self._block for start, end in pairwise(self._ends)]
 
 
 class Repeated:
@@ -150,14 +122,10 @@ class Trained(L.LightningModule):
         )
 
 
-def fit(
-    module: L.LightningModule, batches: Repeated, strategy: str | RecShardedStrategy, device: str, ranks: int = 1
-) -> list[float]:
-    """Train under Lightning, and return the steps' times."""
-    clock = Clock(device)
+def fit(module: L.LightningModule, batches: Repeated, strategy: str | RecShardedStrategy, clock: Clock) -> None:
     trainer = L.Trainer(
-        accelerator=device,
-        devices=ranks,
+        accelerator=clock.device,
+        devices=dist.get_world_size() if dist.is_initialized() else 1,
         strategy=strategy,
         callbacks=[clock],
         max_epochs=1,
@@ -167,18 +135,3 @@ def fit(
         enable_model_summary=False,
     )
     trainer.fit(module, batches)
-    return clock.milliseconds()
-
-
-def in_turn(contenders: dict[str, Callable[[], list[float]]], rounds: int) -> dict[str, float]:
-    """Each contender's median over all rounds. They take turns, so that a slow spell of the machine falls on all."""
-    times: dict[str, list[float]] = {name: [] for name in contenders}
-    for _ in range(rounds):
-        for name, run in contenders.items():
-            times[name] += run()
-    return {name: statistics.median(measured) for name, measured in times.items()}
-
-
-def quiet() -> None:
-    warnings.simplefilter("ignore")
-    logging.disable(logging.WARNING)
