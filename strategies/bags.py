@@ -52,7 +52,7 @@ class Bags:
         bounds = list(accumulate((count for part in parts for count in part.counts), initial=0))
         if not pooled:
             return cls(ids, len(bounds) - 1, bounds=bounds)
-        offsets = _offsets_of(torch.cat([part.offsets.diff() for part in parts]))
+        offsets = offsets_of(torch.cat([part.offsets.diff() for part in parts]))
         weights = [part.weights for part in parts if part.weights is not None]
         return cls(ids, len(bounds) - 1, offsets, torch.cat(weights) if weights else None, bounds)
 
@@ -86,7 +86,7 @@ class Bags:
         if self.features == 1:
             return ends.clamp_(max=len(self.ids))
         counts = torch.tensor(self.counts, device=self.ids.device)
-        return _offsets_of(torch.minimum(ends, counts[:, None]).diff().flatten())
+        return offsets_of(torch.minimum(ends, counts[:, None]).diff().flatten())
 
     def select(self, positions: list[int]) -> "Bags":
         """The features at these positions, in this order."""
@@ -97,7 +97,7 @@ class Bags:
         return Bags(
             torch.cat([self.ids[span] for span in spans]),
             len(positions),
-            _offsets_of(torch.cat([lengths[position] for position in positions])),
+            offsets_of(torch.cat([lengths[position] for position in positions])),
             None if self.weights is None else torch.cat([self.weights[span] for span in spans]),
             list(accumulate((span.stop - span.start for span in spans), initial=0)),
         )
@@ -143,7 +143,7 @@ def as_ids(values: Tensor, names: Sequence[str]) -> Tensor:
     return values.reshape(-1).long().contiguous()
 
 
-def _offsets_of(lengths: Tensor) -> Tensor:
+def offsets_of(lengths: Tensor) -> Tensor:
     offsets = lengths.new_zeros(len(lengths) + 1)
     torch.cumsum(lengths, 0, out=offsets[1:])
     return offsets

@@ -1,7 +1,7 @@
 """Holds the gradients of fused tables as recorded lookups, from backward until they are zeroed."""
 
 import math
-from collections import defaultdict
+from collections import defaultdict, deque
 from collections.abc import Iterable, Sequence
 from dataclasses import replace
 
@@ -17,6 +17,8 @@ from lightning_rec.tbe.native import NativeKernel
 from lightning_rec.tbe.rows import lookup_of_rows, sum_per_row
 from lightning_rec.tbe.spec import Gradient, Lookup
 
+_MOST_TRAVELLING = 4
+
 
 class Gradients:
     """Every rank has an entry for each table with a gradient, also for a table of which it holds nothing.
@@ -31,6 +33,7 @@ class Gradients:
         self._unshared: dict[ShardedTable, list[Lookup]] = {}
         """Lookups of replicated tables that the other ranks have not been told of."""
         self._squares: dict[ShardedTable, Tensor] = {}
+        self._travelling: deque[dist.Work] = deque()
         self.version = 0
         """Rises with every backward and every update."""
 
@@ -50,6 +53,13 @@ class Gradients:
             elif lookup is not None and table.local in held:
                 self._gradients[table].lookups.append(lookup)
         self._squares.clear()
+
+    def expect(self, exchange: dist.Work) -> None:
+        """Read no recorded gradient until this has ended."""
+        self._travelling.append(exchange)
+        # An exchange keeps its buffers, and a table may see any number of backward passes without a step.
+        if len(self._travelling) > _MOST_TRAVELLING:
+            self._travelling.popleft().wait()
 
     def exists(self, table: ShardedTable) -> bool:
         grad = table.parameter.grad
@@ -122,6 +132,8 @@ class Gradients:
             self._squares.pop(table, None)
 
     def _share(self) -> None:
+        while self._travelling:
+            self._travelling.popleft().wait()
         unshared = {table: lookups for table, lookups in self._unshared.items() if self.exists(table)}
         self._unshared.clear()
         if unshared:

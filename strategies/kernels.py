@@ -10,7 +10,7 @@ from torch import Tensor
 from lightning_rec.strategies.bags import Bags, Source
 from lightning_rec.strategies.gradients import Gradients
 from lightning_rec.strategies.ranks import Ranks
-from lightning_rec.strategies.tables import ShardedTable
+from lightning_rec.strategies.tables import ShardedTable, unguarded
 from lightning_rec.tbe.fbgemm import FbgemmKernel
 from lightning_rec.tbe.native import NativeKernel
 from lightning_rec.tbe.rows import per_id
@@ -91,9 +91,8 @@ class ShardLookup:
         """``bags`` is just the batch size on a rank that holds none of the tables."""
         for table in self._tables:
             table.follow_parameter()
-        trainable = (
-            [table for table in self._tables if table.parameter.requires_grad] if torch.is_grad_enabled() else []
-        )
+        with unguarded():
+            trainable = [t for t in self._tables if t.parameter.requires_grad] if torch.is_grad_enabled() else []
         lookup = None if isinstance(bags, int) else Lookup(self._layout, bags.ids, bags.offsets, bags.weights)
 
         def look_up() -> Tensor:
@@ -106,7 +105,8 @@ class ShardLookup:
         def record(grad: Tensor) -> None:
             reached = None if used is None else {source.table for source in used}
             tables = [table for table in trainable if reached is None or table in reached]
-            self._gradients.record(tables, lookup and self._with_gradient(lookup, grad, used))
+            with unguarded():
+                self._gradients.record(tables, lookup and self._with_gradient(lookup, grad, used))
 
         # A rank with nothing to record still joins the graph, because its backward takes part in the exchange.
         output: Tensor = _Recording.apply(self._anchor, look_up, record) if trainable else look_up()
@@ -114,7 +114,10 @@ class ShardLookup:
 
     def _with_gradient(self, lookup: Lookup, grad: Tensor, used: Used) -> Lookup:
         """Ids that take no gradient are left out, so that Adam and weight decay do not move their rows."""
-        lookup = replace(lookup, grad=grad.contiguous())
+        # Our host kernels read a strip of a wider matrix where it is, unless that would keep much more memory alive.
+        strip = grad.is_cpu and self.checks_its_input and grad.stride(1) == 1
+        strip = strip and grad.shape[1] <= grad.stride(0) <= 2 * grad.shape[1]
+        lookup = replace(lookup, grad=grad if strip else grad.contiguous())
         if any(row is not None for row in self._padding):
             padding = per_id(lookup, [-1 if row is None else row for row in self._padding])
             lookup = replace(lookup, ids=lookup.ids.where(lookup.ids != padding, -1), prepared=None)

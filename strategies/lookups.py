@@ -11,7 +11,7 @@ from lightning_rec.strategies.bags import Bags, Source
 from lightning_rec.strategies.gradients import Gradients
 from lightning_rec.strategies.initial_values import derive_seed
 from lightning_rec.strategies.kernels import Kernels, Used
-from lightning_rec.strategies.routes import ExchangeRoute, LocalRoute, OrdinaryRoute, Piece, Route
+from lightning_rec.strategies.routes import ExchangeRoute, LocalRoute, OrdinaryRoute, Piece, Route, TableWiseRoute
 
 
 class Form(NamedTuple):
@@ -56,6 +56,8 @@ class Lookups:
             return OrdinaryRoute([sources[position] for position in positions], pooled), positions
         if tables[0].whole:
             return LocalRoute([sources[position] for position in positions], pooled, kernels, gradients), positions
+        if pooled and tables[0].placement.kind == "table_wise":
+            return TableWiseRoute([sources[p] for p in positions], positions, kernels, gradients), positions
         positions = sorted(positions, key=lambda position: tables.index(sources[position].table))
         return ExchangeRoute([sources[p] for p in positions], pooled, weighted, kernels, gradients), positions
 
@@ -89,12 +91,14 @@ class Request:
 
     def together(self) -> Tensor:
         """Pooled embeddings, side by side in the form's order."""
-        pieces = self._compute(None)
-        order = [position for piece in pieces for position in piece.features]
-        if order == sorted(order):
-            return pieces[0].values if len(pieces) == 1 else torch.cat([piece.values for piece in pieces], dim=1)
-        parts = [part for piece in pieces for part in piece.values.split(self._sizes(piece), dim=1)]
-        return torch.cat([parts[order.index(position)] for position in range(len(order))], dim=1)
+        parts: dict[int, Tensor] = {}
+        for piece in self._compute(None):
+            first = piece.features[0]
+            if piece.features == list(range(first, first + len(piece.features))):
+                parts[first] = piece.values
+            else:
+                parts.update(zip(piece.features, piece.values.split(self._sizes(piece), dim=1), strict=True))
+        return parts[0] if len(parts) == 1 else torch.cat([parts[position] for position in sorted(parts)], dim=1)
 
     def apart(self) -> list[Tensor]:
         """Each feature's embeddings, as a tensor of its own."""

@@ -2,9 +2,10 @@
 
 import logging
 import os
-from collections.abc import Iterator, Mapping, Sequence
+from collections import defaultdict
+from collections.abc import Hashable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 import torch
@@ -82,10 +83,12 @@ def plan(needs: Sequence[Need], ranks: Ranks) -> dict[ShardedTable, Placement]:
 def _search(needs: Sequence[Need], ranks: Ranks, memory: int) -> list[Placement]:
     if ranks.size > 1 and needs:
         # Ranks on the CPU draw on one pool, so one may take more than its share if there is no other way.
-        for capacity in [memory] if ranks.device.type == "cuda" else [memory // ranks.per_node, memory]:
+        share = memory // ranks.per_node
+        on_cpu = [(list(map(_with_rows_together, needs)), share), (needs, share), (needs, memory)]
+        for offered, capacity in [(needs, memory)] if ranks.device.type == "cuda" else on_cpu:
             try:
                 with _no_warnings():
-                    chosen = _ask_torchrec(needs, ranks, capacity)
+                    chosen = _in_runs(needs, _ask_torchrec(offered, ranks, capacity))
             except PlannerError:
                 continue
             return [_place(need, kind, first, ranks) for need, (kind, first) in zip(needs, chosen, strict=True)]
@@ -95,6 +98,25 @@ def _search(needs: Sequence[Need], ranks: Ranks, memory: int) -> list[Placement]
         _place(need, evenest if evenest in need.kinds else need.kinds[0], index % ranks.size, ranks)
         for index, need in enumerate(needs)
     ]
+
+
+def _with_rows_together(need: Need) -> Need:
+    """The planner takes splitting rows for cheap, but over gloo every rank then sends a sum for every sample."""
+    return replace(need, kinds=tuple(kind for kind in need.kinds if not kind.endswith("row_wise")) or need.kinds)
+
+
+def _in_runs(needs: Sequence[Need], chosen: list[tuple[Kind, int]]) -> list[tuple[Kind, int]]:
+    """Trade ranks among table-wise tables of one size, so that neighbours share a rank and travel as one strip."""
+    alike: dict[Hashable, list[int]] = defaultdict(list)
+    for index, (need, (kind, _)) in enumerate(zip(needs, chosen, strict=True)):
+        if kind == "table_wise":
+            alike[need.table.rows, need.table.width, need.table.dtype, need.rules].append(index)
+    traded = {
+        index: place
+        for indices in alike.values()
+        for index, place in zip(indices, sorted(chosen[index] for index in indices), strict=True)
+    }
+    return [traded.get(index, place) for index, place in enumerate(chosen)]
 
 
 @contextmanager

@@ -1,4 +1,4 @@
-"""The three ways that ids reach a table: on this rank, through an exchange, or through the table's own module.
+"""The ways that ids reach a table: on this rank, through an exchange, or through the table's own module.
 
 A route serves some features of a lookup in three moves, so that the first two can run a step early: ``start``
 (exchange the sizes), ``send`` (exchange the ids) and ``compute`` (look up, and send the embeddings back).
@@ -14,7 +14,9 @@ from torchrec import KeyedJaggedTensor
 from lightning_rec.strategies._torchrec import RoutedTable, make_router
 from lightning_rec.strategies.bags import Bags, Source
 from lightning_rec.strategies.gradients import Gradients
+from lightning_rec.strategies.homing import Homing
 from lightning_rec.strategies.kernels import Kernels, ShardLookup, Used
+from lightning_rec.strategies.outbound import Outbound, Shipment
 from lightning_rec.strategies.tables import ShardedTable
 
 
@@ -92,7 +94,7 @@ class _Receiver(nn.Module):
 
 
 class ExchangeRoute(Route):
-    """For sharded tables of one kind. The features of each table must be next to each other."""
+    """For sharded tables of one kind, through TorchRec. The features of each table must be next to each other."""
 
     def __init__(
         self, sources: Sequence[Source], pooled: bool, weighted: bool, kernels: Kernels, gradients: Gradients
@@ -146,3 +148,29 @@ class ExchangeRoute(Route):
             ]
             values = values / torch.cat(divisors, dim=1)
         return [Piece(order, values)]
+
+
+class TableWiseRoute(Route):
+    """For pooled table-wise tables, which most plans are made of. ``positions`` are their places in the lookup."""
+
+    def __init__(self, sources: Sequence[Source], positions: list[int], kernels: Kernels, gradients: Gradients) -> None:
+        holders = [source.table.placement.blocks[0].rank for source in sources]
+        self._outbound = Outbound(holders)
+        self._lookup = ShardLookup(sources, True, kernels, gradients)
+        self._homing = Homing(holders, [source.table.width for source in sources], positions, gradients)
+
+    def start(self, bags: Bags) -> Shipment:
+        return Shipment(self._outbound, bags)
+
+    def send(self, started: Shipment) -> Shipment:
+        started.send()
+        return started
+
+    def receive(self, sent: Shipment) -> tuple[Any, list[Any]]:
+        arrived = sent.receive()
+        return (arrived, sent.batches), arrived.tensors() if arrived else []
+
+    def compute(self, bags: Bags, received: tuple[Bags | None, list[int]], used: Used) -> Callable[[], list[Piece]]:
+        arrived, batches = received
+        wait = self._homing.start(self._lookup(arrived or sum(batches), used), batches)
+        return lambda: [Piece(strip.features, rows) for strip, rows in zip(self._homing.strips, wait(), strict=True)]

@@ -10,6 +10,7 @@ from torchrec.modules.embedding_modules import get_embedding_names_by_table
 
 from lightning_rec.strategies.bags import Bags, Source, as_ids
 from lightning_rec.strategies.discovery import TableCollection, members
+from lightning_rec.strategies.keyed import keyed_tensor
 from lightning_rec.strategies.lookups import Form
 from lightning_rec.strategies.tables import ShardedTable
 
@@ -99,7 +100,7 @@ class CollectionSite(Site):
 
     def output(self, embeddings: Any, features: KeyedJaggedTensor) -> KeyedTensor | dict[str, JaggedTensor]:
         if self.together:
-            return KeyedTensor(self._outputs, self._widths, embeddings)
+            return keyed_tensor(self._outputs, self._widths, embeddings)
         keys = features.keys()
         lengths = dict(zip(keys, features.lengths().view(len(keys), -1), strict=True))
         return {

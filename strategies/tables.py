@@ -1,6 +1,7 @@
 """One embedding table of the user's model, and this rank's shard of it."""
 
 from collections.abc import Callable
+from contextlib import AbstractContextManager
 from typing import Any
 
 import torch
@@ -46,6 +47,12 @@ class ShardParameter(nn.Parameter):
 
     def __repr__(self) -> str:  # type: ignore[override]
         return f"Shard of table '{self.table_name}', {tuple(self.shape)}"
+
+
+def unguarded() -> AbstractContextManager[None]:
+    """For our own loops over parameters and their gradients, each of whose guards costs more than the loop's work."""
+    context: AbstractContextManager[None] = torch._C.DisableTorchFunctionSubclass()
+    return context
 
 
 def direct_use_error(name: str) -> RuntimeError:

@@ -12,7 +12,7 @@ from lightning_rec.optim.split import parts_of
 from lightning_rec.strategies.gradients import Gradients
 from lightning_rec.strategies.kernels import Kernel, Kernels
 from lightning_rec.strategies.rules import STATE_NAMES, Group, fused_step, no_fused_form, state_width
-from lightning_rec.strategies.tables import ShardedTable, allocate
+from lightning_rec.strategies.tables import ShardedTable, allocate, unguarded
 from lightning_rec.tbe.fbgemm import FbgemmKernel
 from lightning_rec.tbe.spec import Gradient, Rule, Step
 
@@ -116,8 +116,9 @@ class FusedUpdates:
         return args, {**kwargs, "closure": closure_then_update}
 
     def _after_step(self, optimizer: Optimizer, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
-        for parameter, grad in self._hidden:
-            parameter.grad = grad
+        with unguarded():
+            for parameter, grad in self._hidden:
+                parameter.grad = grad
         self._hidden.clear()
         if self._strays:
             # No `zero_grad()` will ever drop the lookups of a table that no optimizer has.
@@ -125,8 +126,11 @@ class FusedUpdates:
             for table in self._strays:
                 table.parameter.grad = None
 
-    @torch.no_grad()
     def _update(self, optimizer: Optimizer) -> None:
+        with torch.no_grad(), unguarded():
+            self._update_tables(optimizer)
+
+    def _update_tables(self, optimizer: Optimizer) -> None:
         self._kernels.native.faults.wait()
         table_of, exists = self._table_of.get, self._gradients.exists
         groups = [

@@ -86,6 +86,30 @@ class Toy(L.LightningModule):
         return self.optimizer(self)
 
 
+WIDTHS = dict(zip(ROWS, [4, 4, 12, 3, 8, 8, 5], strict=True))
+USES = {
+    "in order": lambda pooled: torch.cat(list(pooled.to_dict().values()), dim=1),
+    "reversed": lambda pooled: torch.cat(list(pooled.to_dict().values())[::-1], dim=1),
+    "twice": lambda pooled: torch.cat(list(pooled.to_dict().values()), dim=1) * pooled.values(),
+    "changed in place": lambda pooled: pooled.values().mul_(2),
+}
+
+
+class Wide(Toy):
+    """Many weighted tables of several widths, whose embeddings end up as a strip of a wider matrix."""
+
+    def __init__(self, use="in order", keys=tuple(ROWS)):
+        super().__init__()
+        del self.weighted, self.sequences
+        configs = [EmbeddingBagConfig(ROWS[key], WIDTHS[key], key) for key in keys]
+        self.use, self.bags = use, EmbeddingBagCollection(configs, is_weighted=True)
+        self.dense = nn.Sequential(nn.Linear(1 + sum(map(WIDTHS.get, keys)), 8), nn.Tanh(), nn.Linear(8, 1))
+
+    def forward(self, features):
+        embeddings = USES[self.use](self.bags(features))
+        return self.dense(torch.cat([torch.ones_like(embeddings[:, :1]), embeddings], dim=1)).squeeze(1)
+
+
 @dataclass
 class Batch:
     labels: torch.Tensor

@@ -58,7 +58,7 @@ class Lookup:
     weights: Tensor | None = None
     """fp32, one per id."""
     grad: Tensor | None = None
-    """fp32 and contiguous, in the shape of the output."""
+    """fp32, in the shape of the output. Contiguous, except that on the CPU there may be gaps between its rows."""
     prepared: object = None
     """Work that a kernel did ahead of the update, such as sorting the ids."""
 

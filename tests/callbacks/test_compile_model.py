@@ -13,7 +13,7 @@ from lightning_rec.callbacks import BaselineComparison, CompileModel, CompileOpt
 from lightning_rec.strategies.dispatch import Dispatcher
 from tests import ranks
 from tests.callbacks.models import MODELS, Counting, Plain, over_all, plain_batches, scheduled, toy_batches
-from tests.toy import Batch, Toy, assert_same, fit, make_trainer, weights
+from tests.toy import Batch, Toy, Wide, assert_same, fit, make_trainer, weights
 
 # isort: split
 from torchrec.pt2.utils import kjt_for_pt2_tracing
@@ -60,6 +60,15 @@ def test_thirty_steps_agree_with_eager_ones_on_few_graphs_and_prefetched_lookups
         assert has_dense_layers
         # Three in the first step of each fit, from which the pipeline learns.
         assert lookups_on_the_spot == (6 if isinstance(strategy, dict) else 0)
+
+
+def test_a_model_that_takes_its_embeddings_as_a_dict_compiles_without_a_break_there():
+    backend = Counting()
+    train = partial(fit, Wide, batches=partial(toy_batches, steps=12))
+    assert_same(train(callbacks=[CompileModel(backend, fullgraph=True)]), train())
+    # The model after its lookup, and the loss. Each is compiled again when the batch size first changes.
+    assert len(backend.graphs) == 4
+    assert backend.runs == 2 * 9
 
 
 def test_inductor_gives_the_eager_weights_and_passes_the_baseline_with_dropout():

@@ -124,7 +124,7 @@ def test_two_ranks_see_the_same_with_and_without_the_pipeline(setting):
 def order_of_events(pipeline):
     """Each all-to-all of ids that torch.distributed is given, among the ends of steps."""
     events, real = [], torch.distributed.all_to_all_single
-    # Rank 0 holds the table, and batch i asks it for id i, i + 1 times.
+    # Rank 0 holds the table, and batch i asks it for id i, i + 3 times.
     batches = []
     for step in range(6):
         lengths = torch.zeros(7, 1, dtype=torch.int64)
@@ -138,8 +138,10 @@ def order_of_events(pipeline):
         )
 
     def spy(output, input, *args, **kwargs):
-        if input.dtype == torch.int64 and len(input) > 2 and (input == len(input) - 3).all():
-            events.append(f"ids {len(input) - 3}")
+        # The message is the bag's length, and then its ids.
+        step = len(input) - 4
+        if step >= 0 and input.tolist() == [step + 3, *[step] * (step + 3)]:
+            events.append(f"ids {step}")
         return real(output, input, *args, **kwargs)
 
     class Ends(L.Callback):

@@ -141,6 +141,21 @@ def test_a_table_that_fits_no_single_node_is_split():
     assert ranks.run(job, nodes=2) == [4_000_000, 4_000_000]
 
 
+def test_on_the_cpu_tables_that_fit_stay_whole_and_equal_neighbours_share_a_rank():
+    def plan():
+        model = Toy()
+        tables = [EmbeddingBagConfig(200_000, 16, f"t{index}") for index in range(26)]
+        model.more = EmbeddingBagCollection(tables, device=META)
+        model.predict_step = lambda batch: None
+        (printed, *_) = [*printed_plans(lambda: make_trainer(2).predict(model, Loader([make_batch(0)]))), ""]
+        return [line.split()[4:6] for line in printed.splitlines() if re.match(r"t\d", line)]
+
+    kinds, holders = zip(*ranks.outcomes(plan)[0], strict=True)
+    assert set(kinds) == {"table_wise"}
+    assert list(holders) == sorted(holders)
+    assert 12 <= holders.count("0") <= 14
+
+
 def starting_values(world, kind, **config):
     model = Large(300_000, **config)
     model.predict_step = lambda batch: None

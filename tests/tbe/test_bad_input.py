@@ -47,7 +47,7 @@ def test_offsets_that_do_not_fit_the_ids_name_the_feature(kernel, offsets, featu
         ("ids", torch.arange(4, dtype=torch.int32), "ids as a contiguous torch.int64"),
         ("weights", torch.ones(3), "weights .* of 4 elements"),
         ("grad", torch.ones(2, 7), "gradient of 2 rows and 8 columns"),
-        ("grad", torch.ones(8, 2).T, "gradient as a contiguous"),
+        ("grad", torch.ones(8, 2).T, "with contiguous rows"),
     ],
 )
 def test_an_update_from_a_malformed_lookup_changes_no_table(kernel, field, value, message):

@@ -11,11 +11,10 @@ from operator import mul
 import torch
 from torch import Tensor
 
-from lightning_rec.tbe.host import memory
-from lightning_rec.tbe.host.memory import empty
+from lightning_rec.tbe.host.memory import empty, output
 from lightning_rec.tbe.spec import Coefficients, Rule
 
-__all__ = ["empty", "forward", "instruction_set", "squared_norms", "update"]
+__all__ = ["empty", "forward", "instruction_set", "output", "squared_norms", "update"]
 
 _STORAGE = {torch.float32: 0, torch.float16: 1, torch.bfloat16: 2}
 _UNPOOLED = 2
@@ -67,16 +66,16 @@ def forward(
     if pooled:
         for table, mean, column in zip(feature_tables, means, accumulate(widths, initial=0), strict=False):
             features += (0, table, mean, column)
-        output = memory.output((batch, sum(widths)))
+        result = output((batch, sum(widths)))
     else:
         if len(set(widths)) > 1:
             raise ValueError(f"The tables of an unpooled lookup must share a width, but have {widths}.")
         for table in feature_tables:
             features += (0, table, _UNPOOLED, 0)
-        output = memory.output((ids.numel(), widths[0]))
+        result = output((ids.numel(), widths[0]))
     _call(
         "rec_forward",
-        array("q", _describe_lookup(ids, offsets, weights, output, batch)),
+        array("q", _describe_lookup(ids, offsets, weights, result, batch)),
         described,
         _STORAGE[tables[0].dtype],
         array("q", features),
@@ -84,7 +83,7 @@ def forward(
         _address(status, "status", torch.int64, 3),
         torch.get_num_threads(),
     )
-    return output
+    return result
 
 
 def update(
@@ -195,14 +194,19 @@ def _describe_tables(tables: Sequence[Tensor]) -> "array[int]":
 def _describe_lookup(
     ids: Tensor, offsets: Tensor, weights: Tensor | None, values: Tensor, batch: int
 ) -> tuple[int, ...]:
+    if values.dtype is not torch.float32 or (values.stride(1) != 1 and not values.is_contiguous()):
+        raise ValueError(
+            f"Expected the gradient as {torch.float32} with contiguous rows, but got {values.dtype} with shape "
+            f"{list(values.shape)} and strides {list(values.stride())}."
+        )
     return (
         _address(ids, "ids", torch.int64),
         _address(offsets, "offsets", torch.int64),
         0 if weights is None else _address(weights, "per-id weights", torch.float32, ids.numel()),
-        _address(values, "gradient", torch.float32),
+        values.data_ptr(),
         ids.numel(),
         batch,
-        values.shape[1],
+        values.stride(0),
     )
 
 

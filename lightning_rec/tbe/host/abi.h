@@ -23,7 +23,8 @@ struct Lookup {
   const int64_t* offsets;
   const float* weights;
   float* values;  // The output, or its gradient.
-  int64_t id_count, batch, columns;
+  int64_t id_count, batch;
+  int64_t columns;  // From one row of `values` to the next.
 };
 
 // One feature of a lookup, as `sources` in ops.py describes it.

@@ -35,7 +35,7 @@ def empty(shape: Sequence[int], dtype: torch.dtype) -> Tensor:
     return tensor
 
 
-def output(shape: tuple[int, int]) -> Tensor:
+def output(shape: tuple[int, ...]) -> Tensor:
     """An uninitialised fp32 tensor, in the memory of an earlier output if nothing refers to that any more."""
     size = math.prod(shape)
     if size * 4 < _SMALLEST_REUSED:
