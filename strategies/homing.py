@@ -1,11 +1,10 @@
 """Sends the pooled embeddings of table-wise tables to the ranks whose samples they are, and the gradients back.
 
-TorchRec's exchange copies the embeddings twice more on their way out and twice more on their way back, and leaves the
-features in the order of their ranks. On the CPU each of those copies costs about as much as the lookup.
+The kernel's output goes to the exchange as it is, and a rank's own samples do not go at all. TorchRec's exchange makes
+several copies each way, and on the CPU they cost as much as the lookup.
 """
 
 from collections.abc import Callable, Sequence
-from itertools import accumulate
 from typing import Any, NamedTuple
 
 import torch
@@ -45,10 +44,13 @@ class Homing:
             self.strips.append(Strip([*features, index], rank, slice(first, self.widths[rank])))
 
     def start(self, pooled: Tensor, batches: list[int]) -> Callable[[], tuple[Tensor, ...]]:
-        """``pooled`` has a row for each sample of every rank. Returns a function that waits for each strip."""
-        trip = _Trip(self, pooled.shape[1], batches)
-        arriving = _buffer(sum(trip.from_holders), pooled.device)
-        work = exchange(arriving, pooled.detach().view(-1), trip.from_holders, trip.to_owners)
+        """Returns a function that waits for each strip.
+
+        ``pooled`` has the other ranks' samples in turn, and then this rank's, which stay out of the exchange.
+        """
+        trip = _Trip(self, batches)
+        arriving = _buffer((sum(trip.from_holders),), pooled.device)
+        work = exchange(arriving, trip.for_others(pooled.detach()), trip.from_holders, trip.to_owners)
 
         def wait() -> tuple[Tensor, ...]:
             work.wait()
@@ -61,20 +63,23 @@ class Homing:
 class _Trip:
     """The sizes of one exchange, in which holders pool and owners have the samples."""
 
-    def __init__(self, homing: Homing, width: int, batches: list[int]) -> None:
-        self.homing, self.batch = homing, batches[dist.get_rank()]
-        self.pooled_shape = sum(batches), width
-        self.to_owners = [batch * width for batch in batches]
+    def __init__(self, homing: Homing, batches: list[int]) -> None:
+        self.homing, self.rank = homing, dist.get_rank()
+        self.batch, self.others = batches[self.rank], sum(batches) - batches[self.rank]
+        self.pooled_shape = sum(batches), homing.widths[self.rank]
+        self.to_owners = [batch * homing.widths[self.rank] for batch in batches]
         self.from_holders = [self.batch * width for width in homing.widths]
+        self.to_owners[self.rank] = self.from_holders[self.rank] = 0
 
-    def strips_of(self, buffer: Tensor) -> list[Tensor]:
-        widths, starts = self.homing.widths, list(accumulate(self.from_holders, initial=0))
-        return [
-            buffer.as_strided(
-                (self.batch, columns.stop - columns.start), (widths[rank], 1), starts[rank] + columns.start
-            )
-            for _, rank, columns in self.homing.strips
+    def for_others(self, pooled: Tensor) -> Tensor:
+        return pooled[: self.others].view(-1)
+
+    def strips_of(self, pooled: Tensor, from_others: Tensor) -> list[Tensor]:
+        blocks = [
+            pooled[self.others :] if rank == self.rank else block.view(self.batch, self.homing.widths[rank])
+            for rank, block in enumerate(from_others.split_with_sizes(self.from_holders))
         ]
+        return [blocks[rank][:, columns] for _, rank, columns in self.homing.strips]
 
 
 class _Arrival(torch.autograd.Function):
@@ -82,23 +87,23 @@ class _Arrival(torch.autograd.Function):
     def forward(ctx: Any, pooled: Tensor, arrived: Tensor, trip: _Trip) -> tuple[Tensor, ...]:
         ctx.trip = trip
         # As views, they could not be changed in place.
-        return tuple(strip.detach() for strip in trip.strips_of(arrived))
+        return tuple(strip.detach() for strip in trip.strips_of(pooled, arrived))
 
     @staticmethod
     def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor, None, None]:
         trip, device = ctx.trip, grads[0].device
-        leaving, arriving = _buffer(sum(trip.from_holders), device), _buffer(sum(trip.to_owners), device)
-        for grad, strip in zip(grads, trip.strips_of(leaving), strict=True):
+        of_pooled, leaving = _buffer(trip.pooled_shape, device), _buffer((sum(trip.from_holders),), device)
+        for grad, strip in zip(grads, trip.strips_of(of_pooled, leaving), strict=True):
             # DDP averages the dense gradients over the ranks.
             torch.mul(grad.detach(), 1 / dist.get_world_size(), out=strip)
-        work = exchange(arriving, leaving, trip.to_owners, trip.from_holders)
+        work = exchange(trip.for_others(of_pooled), leaving, trip.to_owners, trip.from_holders)
         # The next node only records this gradient, so it can travel until the step. Anomaly mode reads it at once.
         if torch.is_anomaly_enabled():
             work.wait()
         else:
             trip.homing.gradients.expect(work)
-        return arriving.view(trip.pooled_shape), None, None
+        return of_pooled, None, None
 
 
-def _buffer(size: int, device: torch.device) -> Tensor:
-    return host.output((size,)) if device.type == "cpu" else torch.empty(size, dtype=torch.float32, device=device)
+def _buffer(shape: tuple[int, ...], device: torch.device) -> Tensor:
+    return host.output(shape) if device.type == "cpu" else torch.empty(shape, dtype=torch.float32, device=device)

@@ -24,6 +24,7 @@ class Outbound:
             self.features[rank] += run
             self.runs[rank].append((run[0], run[-1] + 1))
         self.held = len(self.features[dist.get_rank()])
+        self.order = sorted(range(len(self.features)), key=dist.get_rank().__eq__)
 
 
 class Shipment:
@@ -56,17 +57,18 @@ class Shipment:
             self._weights = _Message(torch.cat(parts).detach(), *([sum(ids) for _, *ids in sizes] for sizes in both))
 
     def receive(self) -> Bags | None:
-        """The bags of this rank's features, if it has any, for the samples of one rank after another."""
+        """The bags of this rank's features, if it has any: for the other ranks' samples in turn, then for its own."""
         held, words = self._plan.held, self._ids.wait()
         weights = None if self._bags.weights is None else self._weights.wait()
         if not held:
             return None
         parts = words.split_with_sizes([size for batch, *ids in self._arriving for size in (held * batch, *ids)])
-        lengths = [part.view(held, batch) for part, batch in zip(parts[:: held + 1], self.batches, strict=True)]
-        ids = torch.cat([part for feature in range(held) for part in parts[1 + feature :: held + 1]])
+        order = self._plan.order
+        lengths = [parts[rank * (held + 1)].view(held, self.batches[rank]) for rank in order]
+        ids = torch.cat([parts[rank * (held + 1) + 1 + feature] for feature in range(held) for rank in order])
         if weights is not None:
             parts = weights.split_with_sizes([count for _, *counts in self._arriving for count in counts])
-            weights = torch.cat([part for feature in range(held) for part in parts[feature::held]])
+            weights = torch.cat([parts[rank * held + feature] for feature in range(held) for rank in order])
         _, *counts = map(sum, zip(*self._arriving, strict=True))
         offsets = offsets_of(torch.cat(lengths, dim=1).view(-1))
         return Bags(ids, held, offsets, weights, list(accumulate(counts, initial=0)))
