@@ -80,7 +80,6 @@ def floor(workload: Workload, batches: Repeated, clock: Clock) -> State:
     model.model.sparse_arch = Constant(embeddings)
     optimizer = torch.optim.Adagrad(model.to(device).parameters(), **ADAGRAD)
     for batch in batches:
-        embeddings.grad = None
         optimizer.zero_grad()
         model(batch.to(torch.device(device), non_blocking=True))[0].backward()
         optimizer.step()
@@ -94,7 +93,19 @@ class Constant(nn.Module):
         self.value = value
 
     def forward(self, features: Any) -> Tensor:
-        return self.value
+        return WithoutCopy.apply(self.value)
+
+
+class WithoutCopy(torch.autograd.Function):
+    """Its gradient is computed and then dropped. Keeping it in ``.grad`` would add a copy to the floor."""
+
+    @staticmethod
+    def forward(ctx: Any, value: Tensor) -> Tensor:
+        return value.detach()
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> None:
+        return None
 
 
 def blocks(tensor: Any) -> list[tuple[Tensor, list[int]]]:
@@ -166,7 +177,7 @@ def main() -> None:
     parser.add_argument("--device", choices=["cpu", "cuda"], default="cpu")
     parser.add_argument("--ranks", type=int, default=1, help="they share the cores")
     parser.add_argument("--workloads", nargs="+", choices=WORKLOADS, default=list(WORKLOADS))
-    parser.add_argument("--turns", type=int, default=15, help=f"each has {TURN} timed steps")
+    parser.add_argument("--turns", type=int, default=40, help=f"each has {TURN} timed steps")
     parser.add_argument("--delay", type=float, default=0, help="simulated link delay, in ms")
     parser.add_argument("--skip", nargs="+", default=[], help="contenders to leave out")
     parser.add_argument("--chart", help="write an SVG chart here")
