@@ -129,14 +129,19 @@ REC_INLINE void store(T* to, Vec value, const Part& part) {
 #endif
 }
 
-// Folds halves together, which keeps the chain of dependent additions short.
-REC_INLINE float sum_lanes(Vec v) {
-  using Four = float __attribute__((vector_size(16)));
-  Four parts[kLanes / 4];
-  std::memcpy(parts, &v, sizeof v);
-  for (int half = kLanes / 8; half; half /= 2)
-    for (int i = 0; i < half; ++i) parts[i] += parts[i + half];
-  return (parts[0][0] + parts[0][2]) + (parts[0][1] + parts[0][3]);
+// Leaves the sums of `count` vectors at the start of `values`, which has room for one vector more. Adding neighbours,
+// again and again, keeps every lane busy.
+REC_INLINE void sum_lanes(float* values, int64_t count) {
+  store(values + count * kLanes, Vec{});
+  for (int lanes = kLanes / 2; lanes; lanes /= 2) {
+    for (int64_t first = 0; first < count * lanes; first += kLanes) {
+      const float* const pairs = values + 2 * first;
+      Vec sums;
+#pragma omp simd
+      for (int lane = 0; lane < kLanes; ++lane) sums[lane] = pairs[2 * lane] + pairs[2 * lane + 1];
+      store(values + first, sums);
+    }
+  }
 }
 
 constexpr int kLine = 64;

@@ -1,6 +1,8 @@
 // Applies a row's summed gradient: the arithmetic of row_update.h, a vector at a time.
 #pragma once
 
+#include <cmath>
+
 #include "sums.h"
 
 namespace rec {
@@ -42,20 +44,29 @@ void step_group(const Step& step, const Group& group) {
   const Part last = last_part(width);
   T* const weights = static_cast<T*>(step.table.weight);
 
+  // With no clip and no weight decay, this is all that `prepare` does.
+  const bool only_scaled = c.l2 == 0 && std::isinf(c.clip);
+  const float factor = c.sign * scale;
+
   float rates[kMaxGroup];
   if constexpr (kRule == kRowWiseAdagrad) {
-    float totals[kMaxGroup] = {}, states[kMaxGroup] = {};
+    alignas(kLine) float totals[(kMaxGroup + 1) * kLanes];
+    float states[kMaxGroup] = {};
     for (int64_t r = 0; r < count; ++r) {
       __builtin_prefetch(firsts + rows[r + ahead]);
+      float* const sum = sums + r * padded;
       Vec squares = {};
-      each_vector(width, last, [&](int64_t column, const auto& lanes) __attribute__((always_inline)) {
-        float* const sum = sums + r * padded + column;
-        const Vec g = prepare(c, scale, load(sum), load(weights + rows[r] * width + column, lanes));
-        store(sum, g);
-        squares += g * g;
-      });
-      totals[r] = sum_lanes(squares), states[r] = firsts[rows[r]];
+      const auto keep = [&](int64_t column, Vec g) { store(sum + column, g), squares += g * g; };
+      if (only_scaled) {
+        for (int64_t column = 0; column < padded; column += kLanes) keep(column, load(sum + column) * factor);
+      } else {
+        each_vector(width, last, [&](int64_t column, const auto& lanes) __attribute__((always_inline)) {
+          keep(column, prepare(c, scale, load(sum + column), load(weights + rows[r] * width + column, lanes)));
+        });
+      }
+      store(totals + r * kLanes, squares), states[r] = firsts[rows[r]];
     }
+    sum_lanes(totals, count);
     // A loop of its own, so that one square root and two divisions serve a whole vector of rows.
     const float columns = width;
     for (int64_t first = 0; first < count; first += kLanes) {
@@ -76,7 +87,7 @@ void step_group(const Step& step, const Group& group) {
       Vec weight = load(weights + start + column, lanes), g = load(sums + r * padded + column), first = {}, second = {};
       if constexpr (kFirst) first = load(firsts + start + column, lanes);
       if constexpr (kSecond) second = load(seconds + start + column, lanes);
-      if constexpr (kRule != kRowWiseAdagrad) g = prepare(c, scale, g, weight);
+      if constexpr (kRule != kRowWiseAdagrad) g = only_scaled ? g * factor : prepare(c, scale, g, weight);
       const unsigned first_column = noise.first_column + column;
 #pragma omp simd
       for (int lane = 0; lane < kLanes; ++lane) {
