@@ -1,6 +1,6 @@
 """Training from a file against training from memory, on the one-hot workload.
 
-    python benchmarks/file_reading.py [--rows 5000000] [--steps 128] [--rounds 3] [--device cuda]
+    python benchmarks/file_reading.py [--rows 5000000] [--steps 8] [--rounds 96] [--device cuda]
 
 Generates a file in Criteo's layout, times the one pass that encodes it, then trains TorchRec's DLRM on it.
 Each round runs the same shuffled batches twice in one Trainer, in turn: from a list, and from the loader.
@@ -11,6 +11,7 @@ import resource
 import statistics
 import tempfile
 import time
+from collections import deque
 from itertools import islice
 from pathlib import Path
 
@@ -19,6 +20,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.csv
 import torch
+from turns import quiet
 
 from lightning_rec.data import TabularData
 
@@ -49,19 +51,21 @@ def write_criteo(path, rows):
 class Turns:
     """Even epochs come from memory and odd ones from the file. Both serve the same batches."""
 
-    def __init__(self, loader, steps):
-        self.loader, self.steps, self.epoch = loader, steps, -1
-        self.in_memory = list(islice(loader, steps))
-        for held, read in zip(self.in_memory, loader, strict=False):
+    def __init__(self, loader, steps, rounds):
+        self.steps, self.epoch = steps, -1
+        in_memory = deque(islice(loader, steps * rounds))
+        for held, read in zip(in_memory, loader, strict=False):
             assert torch.equal(held.dense, read.dense)
             assert torch.equal(held.sparse.values(), read.sparse.values())
+        # A used batch is dropped, as the loader's are. Kept, it would make the heap grow by its cached offsets.
+        self.sources = iter(in_memory.popleft, None), iter(loader)
 
     def __len__(self):
         return self.steps
 
     def __iter__(self):
         self.epoch += 1
-        return islice(self.loader, self.steps) if self.epoch % 2 else iter(self.in_memory)
+        return islice(self.sources[self.epoch % 2], self.steps)
 
 
 class Model(L.LightningModule):
@@ -93,12 +97,13 @@ class Model(L.LightningModule):
 def main():
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("--rows", type=int, default=5_000_000)
-    parser.add_argument("--steps", type=int, default=128, help="steps in a turn; 64 use up a shuffle window")
-    parser.add_argument("--rounds", type=int, default=3)
+    parser.add_argument("--steps", type=int, default=8, help="steps in a turn")
+    parser.add_argument("--rounds", type=int, default=96)
     parser.add_argument("--device", default="cpu", choices=["cpu", "cuda"])
     parser.add_argument("--folder", type=Path, help="keeps the file, and its encoded form, for the next run")
     args = parser.parse_args()
     torch.set_num_threads(2)
+    quiet()
 
     with tempfile.TemporaryDirectory() as scratch:
         folder = args.folder or Path(scratch)
@@ -122,14 +127,16 @@ def main():
         print(f"{args.rows:,} rows, ready in {encoding_seconds:.1f} s, with {peak_growth / 1024:.0f} MiB more")
         loader.pin_memory = args.device == "cuda"
 
-        steps = min(args.steps, len(loader))
+        steps, rounds = args.steps, min(args.rounds + 1, len(loader) // args.steps)
+        if rounds < 2:
+            parser.error(f"--rows must be at least {2 * steps * BATCH:,}.")
         model = Model(data.encoding.sparse_keys)
         L.Trainer(
-            strategy="rec_sharded", accelerator=args.device, devices=1, max_epochs=2 * (args.rounds + 1), barebones=True
-        ).fit(model, Turns(loader, steps))
+            strategy="rec_sharded", accelerator=args.device, devices=1, max_epochs=2 * rounds, barebones=True
+        ).fit(model, Turns(loader, steps, rounds))
 
-    # The first round warms up.
-    memory, file = (statistics.median(model.seconds[turn::2]) / steps for turn in (2, 3))
+    # The first round warms up. A median would leave out the turns that read the next shuffle window.
+    memory, file = (statistics.mean(model.seconds[turn::2]) / steps for turn in (2, 3))
     first_epoch = memory * len(loader) / (file * len(loader) + encoding_seconds)
     print(f"a step from memory: {memory * 1e3:.1f} ms, and from the file: {file * 1e3:.1f} ms")
     print(f"speed from the file: {memory / file:.0%}, or {first_epoch:.0%} for one epoch with the encoding")

@@ -61,21 +61,21 @@ def peak_over_tables(workload: Workload, device: str, built_on: str) -> float:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--device", choices=["cpu", "cuda"], default="cpu")
-    parser.add_argument("--turns", type=int, default=8)
+    parser.add_argument("--turns", type=int, default=20)
     options = parser.parse_args()
     quiet()
     device, rows = options.device, []
     for name, workload in WORKLOADS.items():
         variants = {
             "base": workload,
-            "more rows": replace(workload, rows=workload.rows * 10),
+            "fewer rows": replace(workload, rows=workload.rows // 10),
             "more ids": replace(workload, bag=workload.bag * 10),
         }
         times, _ = in_turn({key: partial(train, v, device, options.turns) for key, v in variants.items()}, device)
-        base, more_rows, more_ids = (parts["step"] for parts in times.values())
+        base, fewer_rows, more_ids = (parts["step"] for parts in times.values())
         with multiprocessing.get_context("spawn").Pool(1, maxtasksperchild=1) as pool:
             peaks = [pool.apply(peak_over_tables, (workload, device, on)) for on in ("meta", "cpu")]
-        ratios = more_rows / base, more_ids / base, *peaks
+        ratios = base / fewer_rows, more_ids / base, *peaks
         rows.append([name, *(f"{ratio:.2f}x" for ratio in ratios), f"{check_milliseconds(workload) / base:.1%}"])
     headers = ["Workload", "10x the rows", "10x the ids", "Peak memory, meta tables", "CPU tables", "Host check"]
     print(tabulate(rows, headers, "github"))

@@ -133,11 +133,13 @@ def measure(times: Times, start: Tensor, inputs: dict[tuple[int, str], list[Batc
         stock, ours = Stock(start, rule), Ours(start, rule)
         check_equal(stock, ours, [(batches[0], grads[bag]) for (bag, _), batches in inputs.items()])
         contenders += [(rule, ours)] if rule == Rule.ROW_WISE_ADAGRAD else [(rule, stock), (rule, ours)]
-    for count, ((bag, kind), batches) in product(threads, inputs.items()):
+    # A shape's repeats lie far apart, so that no slow spell of the machine falls on all of them.
+    repeats = range(1, len(next(iter(inputs.values()))))
+    for repeat, count, ((bag, kind), batches) in product(repeats, threads, inputs.items()):
         torch.set_num_threads(count)
         shape = Shape(width, bag, kind)
-        for batch, (rule, contender) in product(batches[1:], contenders):
-            forward = seconds(partial(contender.forward, batch))
+        for rule, contender in contenders:
+            forward = seconds(partial(contender.forward, batches[repeat]))
             update = seconds(partial(contender.update, grads[bag]))
             times[count, shape, "forward", type(contender)].append(forward)
             times[count, shape, rule.name.lower(), type(contender)].append(forward + update)

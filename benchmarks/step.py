@@ -177,7 +177,7 @@ def main() -> None:
     parser.add_argument("--device", choices=["cpu", "cuda"], default="cpu")
     parser.add_argument("--ranks", type=int, default=1, help="they share the cores")
     parser.add_argument("--workloads", nargs="+", choices=WORKLOADS, default=list(WORKLOADS))
-    parser.add_argument("--turns", type=int, default=40, help=f"each has {TURN} timed steps")
+    parser.add_argument("--turns", type=int, default=30, help=f"each has {TURN} timed steps")
     parser.add_argument("--delay", type=float, default=0, help="simulated link delay, in ms")
     parser.add_argument("--skip", nargs="+", default=[], help="contenders to leave out")
     parser.add_argument("--chart", help="write an SVG chart here")
