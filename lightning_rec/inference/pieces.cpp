@@ -36,6 +36,8 @@ bool joins(const View& view, const View& first) {
   if (view.device_type != kCpu || view.kind != first.kind || view.bits != first.bits || view.kind == kComplex ||
       view.dims != first.dims || !view.dims)
     return false;
+  // A subclass may wrap its values, and have none of its own.
+  if (!view.data && view.shape[0]) return false;
   for (int64_t dim = view.dims - 1, stride = 1; dim >= 0; stride *= view.shape[dim--])
     if (view.strides[dim] != stride || (dim && view.shape[dim] != first.shape[dim])) return false;
   return true;

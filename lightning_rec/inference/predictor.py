@@ -147,7 +147,7 @@ class Predictor:
 
     @property
     def merge_graph(self) -> fx.GraphModule:
-        """The batching, from the tensors of all requests to the inputs of :attr:`graph`."""
+        """The batching, from the tensors of all requests, laid end to end, to the inputs of :attr:`graph`."""
         return self._program.plain.merger.graph
 
 

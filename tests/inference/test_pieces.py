@@ -33,6 +33,16 @@ def test_join_gives_what_cat_does_in_memory_of_its_own(name):
     assert not joined.numel() or joined.data_ptr() not in [tensor.data_ptr() for tensor in tensors]
 
 
+def test_join_leaves_a_wrapper_subclass_to_torch():
+    class Wrapper(torch.Tensor):
+        @classmethod
+        def __torch_dispatch__(cls, func, types, args=(), kwargs=None):
+            raise NotImplementedError(str(func))
+
+    with pytest.raises(NotImplementedError, match="cat"):
+        join([torch.Tensor._make_wrapper_subclass(Wrapper, (3,))], "x")
+
+
 def test_join_refuses_what_cat_does():
     with pytest.raises(RuntimeError, match="Sizes of tensors must match"):
         join([torch.rand(1, 2, 3), torch.rand(1, 3, 2)], "x")
