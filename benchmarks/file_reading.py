@@ -3,7 +3,7 @@
     python benchmarks/file_reading.py [--rows 5000000] [--steps 8] [--rounds 96] [--device cuda]
 
 Generates a file in Criteo's layout, times the one pass that encodes it, then trains TorchRec's DLRM on it.
-Each round runs the same shuffled batches twice in one Trainer, in turn: from a list, and from the loader.
+One Trainer takes short turns on the same shuffled batches: from a list, and from the loader.
 """
 
 import argparse
@@ -11,7 +11,6 @@ import resource
 import statistics
 import tempfile
 import time
-from collections import deque
 from itertools import islice
 from pathlib import Path
 
@@ -53,12 +52,12 @@ class Turns:
 
     def __init__(self, loader, steps, rounds):
         self.steps, self.epoch = steps, -1
-        in_memory = deque(islice(loader, steps * rounds))
+        in_memory = list(islice(loader, steps * rounds))
         for held, read in zip(in_memory, loader, strict=False):
             assert torch.equal(held.dense, read.dense)
             assert torch.equal(held.sparse.values(), read.sparse.values())
-        # A used batch is dropped, as the loader's are. Kept, it would make the heap grow by its cached offsets.
-        self.sources = iter(in_memory.popleft, None), iter(loader)
+        # From memory they come last to first, or the file's turn would find their rows in the cache.
+        self.sources = iter(in_memory.pop, None), iter(loader)
 
     def __len__(self):
         return self.steps

@@ -71,7 +71,8 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--device", choices=["cpu", "cuda"], default="cpu")
     parser.add_argument("--turns", type=int, default=15)
-    device, turns = vars(parser.parse_args()).values()
+    options = parser.parse_args()
+    device, turns = options.device, options.turns
     contenders = {
         "plain, rec_sharded": (False, True),
         "collection, rec_sharded": (True, True),
