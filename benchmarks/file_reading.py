@@ -63,8 +63,9 @@ class Turns:
         return self.steps
 
     def __iter__(self):
+        # A generator, since Lightning also makes iterators that it never reads, which must not count as turns.
         self.epoch += 1
-        return islice(self.sources[self.epoch % 2], self.steps)
+        yield from islice(self.sources[self.epoch % 2], self.steps)
 
 
 class Model(L.LightningModule):
@@ -129,10 +130,11 @@ def main():
         steps, rounds = args.steps, min(args.rounds + 1, len(loader) // args.steps)
         if rounds < 2:
             parser.error(f"--rows must be at least {2 * steps * BATCH:,}.")
-        model = Model(data.encoding.sparse_keys)
+        model, turns = Model(data.encoding.sparse_keys), Turns(loader, steps, rounds)
         L.Trainer(
             strategy="rec_sharded", accelerator=args.device, devices=1, max_epochs=2 * rounds, barebones=True
-        ).fit(model, Turns(loader, steps, rounds))
+        ).fit(model, turns)
+        assert turns.epoch + 1 == len(model.seconds)
 
     # The first round warms up. A median would leave out the turns that read the next shuffle window.
     memory, file = (statistics.mean(model.seconds[turn::2]) / steps for turn in (2, 3))
