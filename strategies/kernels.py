@@ -115,9 +115,9 @@ class ShardLookup:
     def _with_gradient(self, lookup: Lookup, grad: Tensor, used: Used) -> Lookup:
         """Ids that take no gradient are left out, so that Adam and weight decay do not move their rows."""
         # Our host kernels read a strip of a wider matrix where it is, unless that would keep much more memory alive.
-        strip = grad.is_cpu and self.checks_its_input and grad.stride(1) == 1
-        strip = strip and grad.shape[1] <= grad.stride(0) <= 2 * grad.shape[1]
-        lookup = replace(lookup, grad=grad if strip else grad.contiguous())
+        on_host_kernel = grad.is_cpu and isinstance(self._kernel, NativeKernel)
+        is_strip = grad.stride(1) == 1 and grad.shape[1] <= grad.stride(0) <= 2 * grad.shape[1]
+        lookup = replace(lookup, grad=grad if on_host_kernel and is_strip else grad.contiguous())
         if any(row is not None for row in self._padding):
             padding = per_id(lookup, [-1 if row is None else row for row in self._padding])
             lookup = replace(lookup, ids=lookup.ids.where(lookup.ids != padding, -1), prepared=None)
