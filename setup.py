@@ -1,9 +1,9 @@
-"""Builds the plain shared libraries that the package loads with ctypes. The rest is in pyproject.toml."""
+"""Finds the packages, and builds the plain shared libraries that the package loads with ctypes."""
 
 import platform
 from glob import glob
 
-from setuptools import Extension, setup
+from setuptools import Extension, find_packages, setup
 
 HOST = "lightning_rec/tbe/host"
 
@@ -19,10 +19,18 @@ if platform.machine() == "x86_64":
 # The two math flags let sqrt and floor vectorise. Unlike -ffast-math, they change no result.
 FLAGS = ["-std=c++17", "-O3", "-g0", "-fopenmp", "-fvisibility=hidden", "-fno-math-errno", "-fno-trapping-math"]
 
+# These three are top-level folders. The symlinks to them in lightning_rec/ are for mypy.
+FOLDERS = {f"lightning_rec.{name}": name for name in ("callbacks", "cuda_ext", "strategies")}
+FOLDERS["lightning_rec"] = "lightning_rec"
+
 setup(
+    packages=sorted({*FOLDERS, *(f"{top}.{name}" for top, path in FOLDERS.items() for name in find_packages(path))}),
+    package_dir=FOLDERS,
     ext_modules=[
         Extension(
-            "lightning_rec._nvml_stub", ["lightning_rec/nvml_stub.c"], extra_link_args=["-Wl,-soname,libnvidia-ml.so.1"]
+            "lightning_rec._compat._nvml_stub",
+            ["lightning_rec/_compat/nvml_stub.c"],
+            extra_link_args=["-Wl,-soname,libnvidia-ml.so.1"],
         ),
         Extension(
             "lightning_rec.inference._pieces",
@@ -33,12 +41,12 @@ setup(
             Extension(
                 f"lightning_rec.tbe.host._{name}",
                 sorted(glob(f"{HOST}/*.cpp")),
-                depends=[*sorted(glob(f"{HOST}/*.h")), "cuda_ext/row_update.h"],
-                include_dirs=["cuda_ext"],
+                depends=[*sorted(glob(f"{HOST}/*.h")), "cuda_ext/csrc/row_update.h"],
+                include_dirs=["cuda_ext/csrc"],
                 extra_compile_args=FLAGS + flags,
                 extra_link_args=["-fopenmp"],
             )
             for name, flags in INSTRUCTION_SETS.items()
         ),
-    ]
+    ],
 )

@@ -18,7 +18,7 @@ import torch
 from tabulate import tabulate
 from torch import Tensor
 
-from lightning_rec.tbe.native import NativeKernel
+from lightning_rec.tbe.backends.native import NativeKernel
 from lightning_rec.tbe.spec import Coefficients, Feature, Gradient, Layout, Lookup, Rule, Step, Table
 
 DEVICE = torch.device("cuda", 0)

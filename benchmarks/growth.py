@@ -18,8 +18,8 @@ from turns import Clock, in_turn, quiet, steps_for
 from workloads import WORKLOADS, Repeated, Trained, Workload, fit
 
 from lightning_rec.strategies import RecShardedStrategy
-from lightning_rec.strategies.bags import Bags, Source
-from lightning_rec.strategies.discovery import Selection, find_tables
+from lightning_rec.strategies.tables.discovery import Selection, find_tables
+from lightning_rec.strategies.tables.jagged_ids import Bags, Source
 
 
 def train(workload: Workload, device: str, turns: int, built_on: str = "meta") -> None:

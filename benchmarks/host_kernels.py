@@ -19,7 +19,7 @@ from tabulate import tabulate
 from torch import Tensor
 
 from lightning_rec.tbe import host
-from lightning_rec.tbe.native import NativeKernel
+from lightning_rec.tbe.backends.native import NativeKernel
 from lightning_rec.tbe.spec import Coefficients, Feature, Gradient, Layout, Lookup, Rule, Step, Table
 
 # isort: split

@@ -14,8 +14,8 @@ import torch
 from torch import Tensor, nn
 from torch.optim import SGD, Adagrad, Adam, AdamW, Optimizer
 
-from lightning_rec.strategies.rules import STATE_NAMES, Group, fused_step
-from lightning_rec.strategies.updates import steps_taken
+from lightning_rec.strategies.fused_optim.rules import STATE_NAMES, Group, fused_step
+from lightning_rec.strategies.fused_optim.updates import steps_taken
 from lightning_rec.tbe.spec import Coefficients, Rule
 
 _AMSGRAD_STATE = "max_exp_avg_sq"

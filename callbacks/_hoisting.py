@@ -17,9 +17,9 @@ from torch import Tensor, nn
 from torch._dynamo.eval_frame import skip_code
 
 from lightning_rec.callbacks._patching import replaced
-from lightning_rec.strategies.batch_parts import Leaf, Part, Path, fingerprint
-from lightning_rec.strategies.modules import attachment_of
-from lightning_rec.strategies.tables import TableModule
+from lightning_rec.strategies.lookup.modules import attachment_of
+from lightning_rec.strategies.pipeline.batch_parts import Leaf, Part, Path, fingerprint
+from lightning_rec.strategies.tables.table import TableModule
 
 Batch = Mapping[Path, Leaf]
 

@@ -12,7 +12,7 @@ from torchrec import EmbeddingBagCollection, EmbeddingCollection, JaggedTensor, 
 
 from lightning_rec.callbacks._compiling import INTENDED_BREAK, with_own_cache
 from lightning_rec.callbacks._hoisting import Hoisting
-from lightning_rec.strategies.modules import attachment_of
+from lightning_rec.strategies.lookup.modules import attachment_of
 
 Replacement = tuple[object, str, Callable[..., Any]]
 

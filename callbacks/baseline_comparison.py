@@ -24,8 +24,8 @@ from lightning_rec.callbacks._baseline.world import World
 from lightning_rec.callbacks._patching import Around
 from lightning_rec.callbacks.compile_model import CompileModel
 from lightning_rec.optim.split import parts_of
-from lightning_rec.strategies._lightning import is_new_training_batch
-from lightning_rec.strategies.modules import attachment_of
+from lightning_rec.strategies.lookup.modules import attachment_of
+from lightning_rec.strategies.pipeline.loops import is_new_training_batch
 
 
 class BaselineComparison(Callback):

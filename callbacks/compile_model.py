@@ -14,8 +14,8 @@ from lightning_rec.callbacks._compiling import Compilation, check_backend
 from lightning_rec.callbacks._hoisting import Hoisting
 from lightning_rec.callbacks._patching import Around, replaced
 from lightning_rec.callbacks._step_parts import mark_jagged, replacements
-from lightning_rec.strategies._lightning import is_new_training_batch
-from lightning_rec.strategies.batch_parts import leaves
+from lightning_rec.strategies.pipeline.batch_parts import leaves
+from lightning_rec.strategies.pipeline.loops import is_new_training_batch
 
 _DYNAMO_CONFIG = {
     # Code on jagged tensors reads sizes from lengths all the time.

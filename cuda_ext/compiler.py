@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 
 from cuda.bindings import nvrtc
 
-SOURCES = Path(__file__).parent
+SOURCES = Path(__file__).parent / "csrc"
 _DIGEST_BYTES = hashlib.sha256().digest_size
 
 
@@ -89,6 +89,6 @@ def _publish(path: Path, content: bytes) -> None:
 
 @cache
 def _toolchain() -> tuple[object, str]:
-    files = sorted(path for path in SOURCES.iterdir() if path.suffix in (".cu", ".cuh", ".h"))
+    files = sorted(SOURCES.iterdir())
     sources = hashlib.sha256(b"".join(path.read_bytes() for path in files))
     return checked(nvrtc.nvrtcVersion()), sources.hexdigest()

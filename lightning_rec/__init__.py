@@ -4,7 +4,7 @@ from typing import Any
 
 from lightning.pytorch.strategies import Strategy, StrategyRegistry
 
-from lightning_rec._environment import prepare
+from lightning_rec._compat.environment import prepare
 
 
 def _rec_sharded(**options: Any) -> Strategy:

@@ -1,6 +1,6 @@
 """The Lightning strategy that shards, fuses and pipelines embedding tables."""
 
-from lightning_rec._environment import require_matched_set
+from lightning_rec._compat.environment import require_matched_set
 
 require_matched_set()
 

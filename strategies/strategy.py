@@ -14,17 +14,18 @@ from torch.nn.parallel import DistributedDataParallel
 from torchrec import KeyedJaggedTensor
 from typing_extensions import override
 
+from lightning_rec._common.ranks import Ranks, control_group
+from lightning_rec._compat import lightning as _lightning
+from lightning_rec._compat.torchrec import take_in_backward_optimizers
 from lightning_rec.optim.split import JoinedOptimizer, declare_non_fused, parts_of
-from lightning_rec.strategies import _lightning
-from lightning_rec.strategies._torchrec import take_in_backward_optimizers
-from lightning_rec.strategies.batch_parts import leaves
 from lightning_rec.strategies.checkpoints.hooks import CheckpointingStrategy
-from lightning_rec.strategies.discovery import Selection
-from lightning_rec.strategies.pipeline import Pipeline
-from lightning_rec.strategies.placement import KINDS
-from lightning_rec.strategies.ranks import Ranks, control_group
-from lightning_rec.strategies.report import describe_plan
-from lightning_rec.strategies.sharding import Options, Sharding
+from lightning_rec.strategies.pipeline import loops
+from lightning_rec.strategies.pipeline.batch_parts import leaves
+from lightning_rec.strategies.pipeline.pipeline import Pipeline
+from lightning_rec.strategies.planner.report import describe_plan
+from lightning_rec.strategies.planner.sharded_model import Options, Sharding
+from lightning_rec.strategies.tables.discovery import Selection
+from lightning_rec.strategies.tables.placement import KINDS
 
 T = TypeVar("T")
 
@@ -93,7 +94,7 @@ class RecShardedStrategy(CheckpointingStrategy):
         module, fitting = self._module, trainer.state.fn == TrainerFn.FITTING
         assert self.accelerator is not None
         self.accelerator.setup(trainer)
-        _lightning.install_loops(trainer)
+        loops.install_loops(trainer)
         module.allow_zero_length_dataloader_with_multiple_devices = True
         if self.root_device.type == "cuda":
             from lightning_rec.cuda_ext import jagged
@@ -158,7 +159,7 @@ class RecShardedStrategy(CheckpointingStrategy):
 
     @override
     def batch_to_device(self, batch: Any, device: torch.device | None = None, dataloader_idx: int = 0) -> Any:
-        if isinstance(batch, _lightning.Transferred):
+        if isinstance(batch, loops.Transferred):
             return batch.batch
         return super().batch_to_device(batch, device, dataloader_idx)
 

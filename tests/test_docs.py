@@ -12,8 +12,8 @@ import torch
 
 from lightning_rec.data import collate
 from lightning_rec.strategies import RecShardedStrategy
-from tests import ranks
-from tests.toy import Toy, make_batches, make_trainer
+from tests.support import ranks
+from tests.support.toy import Toy, make_batches, make_trainer
 
 # isort: split
 from torchrec import EmbeddingBagCollection, EmbeddingBagConfig

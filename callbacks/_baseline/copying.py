@@ -16,7 +16,7 @@ from torch.optim import Optimizer
 from torch.overrides import TorchFunctionMode
 
 from lightning_rec.optim.split import JoinedOptimizer
-from lightning_rec.strategies.modules import attachment_of
+from lightning_rec.strategies.lookup.modules import attachment_of
 
 T = TypeVar("T")
 

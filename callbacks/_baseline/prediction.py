@@ -14,7 +14,7 @@ from lightning_rec.callbacks._baseline.copying import RandomState, copy_of, plai
 from lightning_rec.callbacks._baseline.tables import RowTable
 from lightning_rec.callbacks._baseline.twin import Twin
 from lightning_rec.optim.split import parts_of
-from lightning_rec.strategies.updates import steps_taken
+from lightning_rec.strategies.fused_optim.updates import steps_taken
 
 Error = Callable[[Tensor, float], Tensor]
 

@@ -13,9 +13,9 @@ from torchrec import EmbeddingBagCollection, EmbeddingCollection
 from lightning_rec.callbacks._baseline.world import World
 from lightning_rec.optim.split import parts_of
 from lightning_rec.strategies import RecShardedStrategy
-from lightning_rec.strategies.modules import attachment_of
-from lightning_rec.strategies.rules import no_fused_form
-from lightning_rec.strategies.tables import ShardParameter, TableModule
+from lightning_rec.strategies.fused_optim.rules import no_fused_form
+from lightning_rec.strategies.lookup.modules import attachment_of
+from lightning_rec.strategies.tables.table import ShardParameter, TableModule
 
 _SAMPLED_ROWS = 256
 

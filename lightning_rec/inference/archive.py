@@ -13,9 +13,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from lightning_rec._common.files import replacing
 from lightning_rec.inference.builder import DTYPES, dtype_name
 from lightning_rec.inference.errors import ExportError
-from lightning_rec.inference.files import replacing
 from lightning_rec.inference.graph import StoredGraph
 from lightning_rec.inference.manifest import Manifest
 from lightning_rec.inference.tables import row_bytes

@@ -78,7 +78,7 @@ class Gradient:
 
 
 class Rule(IntEnum):
-    """The update rules of cuda_ext/row_update.h."""
+    """The update rules of cuda_ext/csrc/row_update.h."""
 
     SGD = 0
     MOMENTUM = 1

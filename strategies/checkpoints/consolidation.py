@@ -11,11 +11,11 @@ from typing import Any
 
 import torch
 
-from lightning_rec.strategies import _lightning
+from lightning_rec._common.ranks import Ranks
+from lightning_rec._compat import lightning as _lightning
 from lightning_rec.strategies.checkpoints import storage
 from lightning_rec.strategies.checkpoints.manifest import KEY, MANIFEST, require_known_format
 from lightning_rec.strategies.checkpoints.stored import StoredTensor, rebuild
-from lightning_rec.strategies.ranks import Ranks
 
 
 def consolidate(

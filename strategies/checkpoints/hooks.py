@@ -11,13 +11,13 @@ from torch import Tensor
 from torch.optim import Optimizer
 from typing_extensions import override
 
-from lightning_rec.strategies import _lightning
+from lightning_rec._common.ranks import Ranks
+from lightning_rec._compat import lightning as _lightning
 from lightning_rec.strategies.checkpoints import atomic, optimizers, storage
 from lightning_rec.strategies.checkpoints.manifest import FORMAT, KEY, require_known_format
-from lightning_rec.strategies.failures import WatchedStrategy
-from lightning_rec.strategies.ranks import Ranks
-from lightning_rec.strategies.sharding import Sharding
-from lightning_rec.strategies.updates import steps_taken, uses
+from lightning_rec.strategies.failures.hooks import WatchedStrategy
+from lightning_rec.strategies.fused_optim.updates import steps_taken, uses
+from lightning_rec.strategies.planner.sharded_model import Sharding
 
 _SAVER = "RecShardedStrategy on several ranks"
 

@@ -8,10 +8,10 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 from torch.utils._pytree import tree_map_only
 
-from lightning_rec.strategies.rules import STATE_NAMES, fused_step, state_width
-from lightning_rec.strategies.sharding import Sharding
-from lightning_rec.strategies.tables import ShardedTable
-from lightning_rec.strategies.updates import steps_taken, uses
+from lightning_rec.strategies.fused_optim.rules import STATE_NAMES, fused_step, state_width
+from lightning_rec.strategies.fused_optim.updates import steps_taken, uses
+from lightning_rec.strategies.planner.sharded_model import Sharding
+from lightning_rec.strategies.tables.table import ShardedTable
 
 Names = list[list[str]]
 """Of the parameters in each of an optimizer's groups."""

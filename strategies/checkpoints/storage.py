@@ -16,10 +16,10 @@ from fsspec.utils import get_protocol
 from torch import Tensor
 from torch.distributed._shard.sharded_tensor import ShardedTensor
 
+from lightning_rec._common.ranks import Ranks
 from lightning_rec.strategies.checkpoints import atomic, shards
 from lightning_rec.strategies.checkpoints.manifest import KEY, MANIFEST, Digest, Manifest, damaged
 from lightning_rec.strategies.checkpoints.stored import StoredTensor, rebuild
-from lightning_rec.strategies.ranks import Ranks
 
 Checkpoint = dict[str, Any]
 T = TypeVar("T")

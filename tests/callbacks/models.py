@@ -4,7 +4,7 @@ import lightning as L
 import torch
 from torch import nn
 
-from tests.toy import Loader, Toy, make_batch
+from tests.support.toy import Loader, Toy, make_batch
 
 
 class Plain(L.LightningModule):

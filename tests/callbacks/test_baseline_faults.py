@@ -13,11 +13,11 @@ import torch
 from torch.optim import LBFGS, SGD, Adagrad, Adam
 
 from lightning_rec.callbacks import BaselineComparison, CompileModel
-from lightning_rec.strategies import updates
-from lightning_rec.strategies.pipeline import Pipeline
-from tests import ranks
+from lightning_rec.strategies.fused_optim import updates
+from lightning_rec.strategies.pipeline.pipeline import Pipeline
 from tests.callbacks.models import Plain, over_all, plain_batches, toy_batches
-from tests.toy import Toy, assert_same, fit
+from tests.support import ranks
+from tests.support.toy import Toy, assert_same, fit
 
 
 def train(model=Plain, *callbacks, **comparison):

@@ -15,9 +15,9 @@ from torch.optim import SGD, Adagrad, Adam, AdamW, RMSprop, SparseAdam
 
 from lightning_rec.callbacks import BaselineComparison
 from lightning_rec.optim import RowWiseAdagrad, SplitOptimizer
-from tests import ranks
 from tests.callbacks.models import MODELS, Plain, over_all, plain_batches, scheduled, toy_batches
-from tests.toy import Loader, Toy, assert_same, fit, make_trainer, weights
+from tests.support import ranks
+from tests.support.toy import Loader, Toy, assert_same, fit, make_trainer, weights
 
 # isort: split
 from torchrec import DataType

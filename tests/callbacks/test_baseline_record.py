@@ -10,9 +10,9 @@ from torch.optim import Adagrad
 
 from lightning_rec.callbacks import BaselineComparison
 from lightning_rec.callbacks._baseline.record import sketch
-from tests import ranks
 from tests.callbacks.models import Plain, over_all, plain_batches
-from tests.toy import Loader, Toy, fit, global_batches
+from tests.support import ranks
+from tests.support.toy import Loader, Toy, fit, global_batches
 
 FORMAT_1 = Path(__file__).with_name("record_format_1.json")
 

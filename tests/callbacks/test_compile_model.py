@@ -10,10 +10,10 @@ from torch import nn
 from torch.optim import Adam
 
 from lightning_rec.callbacks import BaselineComparison, CompileModel, CompileOptimizerStep
-from lightning_rec.strategies.dispatch import Dispatcher
-from tests import ranks
+from lightning_rec.strategies.lookup.dispatcher import Dispatcher
 from tests.callbacks.models import MODELS, Counting, Plain, over_all, plain_batches, scheduled, toy_batches
-from tests.toy import Batch, Toy, Wide, assert_same, fit, make_trainer, weights
+from tests.support import ranks
+from tests.support.toy import Batch, Toy, Wide, assert_same, fit, make_trainer, weights
 
 # isort: split
 from torchrec.pt2.utils import kjt_for_pt2_tracing

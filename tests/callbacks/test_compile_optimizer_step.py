@@ -9,9 +9,9 @@ from torch.optim import SGD, Adagrad, Adam, AdamW, RMSprop, SparseAdam
 
 from lightning_rec.callbacks import BaselineComparison, CompileModel, CompileOptimizerStep
 from lightning_rec.optim import RowWiseAdagrad, SplitOptimizer
-from tests import ranks
 from tests.callbacks.models import Counting, Plain, over_all, plain_batches, scheduled, toy_batches
-from tests.toy import Toy, assert_same, fit, make_trainer, weights
+from tests.support import ranks
+from tests.support.toy import Toy, assert_same, fit, make_trainer, weights
 
 OPTIMIZERS = {
     "sgd": over_all(SGD, maximize=True),

@@ -13,10 +13,11 @@ import torch
 from lightning_rec import cuda_ext
 from lightning_rec.cuda_ext import compiler, driver
 from lightning_rec.tbe import ops
-from lightning_rec.tbe.early_sort import EarlySort
-from lightning_rec.tbe.native import NativeKernel
+from lightning_rec.tbe.backends.early_sort import EarlySort
+from lightning_rec.tbe.backends.native import NativeKernel
 from lightning_rec.tbe.spec import Layout
 
+SHIM = Path(__file__).parents[1] / "support" / "shim.h"
 FAILURES = (None, "a barrier or shuffle that not all threads reach", "a misaligned access", "a wrong size or lane")
 
 
@@ -30,7 +31,7 @@ class Emulator:
         if program not in self.libraries:
             source = self.sources / program.source
             kernels = re.findall(r"__launch_bounds__\(.*?\) (\w+)\(", source.read_text())
-            unit = f'#include "{Path(__file__).with_name("shim.h")}"\n#include "{source}"\n'
+            unit = f'#include "{SHIM}"\n#include "{source}"\n'
             unit += "".join(f"SHIM_EXPORT({kernel})\n" for kernel in kernels)
             path = self.folder / f"{len(self.libraries)}.so"
             flags = ["-shared", "-fPIC", "-fvisibility=hidden", "-fno-gnu-unique", "-pipe", *program.flags()]

@@ -1,7 +1,7 @@
 import pytest
 import torch
 
-from lightning_rec.tbe import early_sort
+from lightning_rec.tbe.backends import early_sort
 from tests.cuda_ext.backends import Emulator, OnGpu
 
 

@@ -85,7 +85,7 @@ def test_a_failed_compilation_shows_the_compilers_reason():
 def test_importing_does_not_touch_the_gpu():
     # Until someone starts the driver, it answers every question with "not initialised".
     code = (
-        "import lightning_rec.cuda_ext.jagged, lightning_rec.tbe.native; from cuda.bindings import driver;"
+        "import lightning_rec.cuda_ext.jagged, lightning_rec.tbe.backends.native; from cuda.bindings import driver;"
         "print(driver.cuDevicePrimaryCtxGetState(0)[1:] in ((None, None), (0, 0)))"
     )
     assert subprocess.check_output([sys.executable, "-c", code], text=True, timeout=120).strip() == "True"

@@ -5,7 +5,7 @@ import threading
 import pytest
 import torch
 
-from lightning_rec.tbe.native import NativeKernel
+from lightning_rec.tbe.backends.native import NativeKernel
 from lightning_rec.tbe.spec import Coefficients, Feature, Gradient, Layout, Lookup, Rule, Step, Table
 
 pytestmark = [pytest.mark.gpu, pytest.mark.usefixtures("sort_aside")]

@@ -7,10 +7,10 @@ from functools import partial
 import pytest
 import torch
 
-from tests import ranks
 from tests.strategies import test_plain_modules as plain
-from tests.strategies.test_uneven_ranks import Evaluated
-from tests.toy import (
+from tests.strategies.pipeline.test_uneven_ranks import Evaluated
+from tests.support import ranks
+from tests.support.toy import (
     KINDS,
     MIXED,
     Loader,

@@ -11,8 +11,8 @@ from lightning.pytorch.plugins import MixedPrecision
 
 from lightning_rec.cuda_ext import driver, jagged
 from lightning_rec.optim import RowWiseAdagrad
-from tests import ranks
-from tests.toy import (
+from tests.support import ranks
+from tests.support.toy import (
     KINDS,
     Reference,
     Toy,

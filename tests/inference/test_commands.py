@@ -13,12 +13,13 @@ import pytest
 import torch
 from torchmetrics.functional.classification import binary_auroc
 
-from lightning_rec import cli, predict_command
+from lightning_rec import cli
+from lightning_rec.cli import predict as predict_command
 from lightning_rec.data import TabularData
 from lightning_rec.data.encoding import Encoding
 from lightning_rec.inference import load
 from lightning_rec.ranker import Ranker
-from tests import ranks
+from tests.support import ranks
 
 CONFIGS = Path(__file__).parents[2] / "configs"
 QUIET = ["--trainer.accelerator=cpu", "--trainer.enable_progress_bar=false", "--trainer.logger=false"]

@@ -16,7 +16,7 @@ import pytest
 import torch
 
 from tests.inference.models import Scorer
-from tests.ranks import free_port
+from tests.support.ranks import free_port
 
 pytest.importorskip("litserve")
 MANUAL = Path(__file__).parents[2] / "docs" / "inference.md"

@@ -6,8 +6,8 @@ import torch
 from torch.distributed._shard.sharded_tensor import ShardedTensor
 
 from lightning_rec.inference import export, load
-from tests import ranks, toy
 from tests.inference.models import Plain, assert_eager
+from tests.support import ranks, toy
 
 
 class TrainedPlain(Plain, L.LightningModule):

@@ -2,7 +2,7 @@ import pytest
 import torch
 
 from lightning_rec.tbe import host
-from lightning_rec.tbe.native import NativeKernel
+from lightning_rec.tbe.backends.native import NativeKernel
 
 INSTRUCTION_SETS = ["portable", "avx2", "avx512"]
 

@@ -1,7 +1,7 @@
 import pytest
 import torch
 
-from lightning_rec.tbe.fbgemm import FbgemmKernel, lacks
+from lightning_rec.tbe.backends.fbgemm import FbgemmKernel, lacks
 from lightning_rec.tbe.rows import lookup_of_rows
 from lightning_rec.tbe.spec import Coefficients, Feature, Gradient, Layout, Rule, Step, Table
 from tests.tbe import reference

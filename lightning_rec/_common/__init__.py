@@ -1,0 +1,1 @@
+"""Helpers that several folders share. Nothing here imports Lightning or TorchRec."""

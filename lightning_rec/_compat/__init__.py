@@ -1,0 +1,1 @@
+"""What depends on the releases of the libraries underneath, by library."""

@@ -1,0 +1,79 @@
+"""``lightning-rec export``: from a checkpoint of the reference ranker to a file for serving."""
+
+import sys
+from pathlib import Path
+from tempfile import TemporaryDirectory
+from typing import Literal
+
+import torch
+from jsonargparse import auto_cli
+from torch import Tensor
+from torchrec import KeyedJaggedTensor
+
+from lightning_rec import strategies
+from lightning_rec.cli.training import saved_settings
+from lightning_rec.data import DataError
+from lightning_rec.data.encoding import Encoding
+from lightning_rec.inference import ExportError, export
+from lightning_rec.ranker import Ranker
+
+_EXAMPLE_ROWS = 64
+
+
+def export_checkpoint(
+    *,
+    ckpt_path: Path,
+    output: Path = Path("model.lrec"),
+    table_dtype: Literal["fp32", "fp16", "int8", "int4"] = "fp32",
+    shards: int = 1,
+) -> None:
+    """Write a checkpoint's model as one file for serving. It takes (dense, sparse) and returns logits.
+
+    Args:
+        ckpt_path: The checkpoint that fit printed, a file or a folder.
+        output: The file to write.
+        table_dtype: How the tables are stored.
+        shards: Into how many blocks of rows each table is split.
+    """
+    ckpt_path, output = ckpt_path.expanduser(), output.expanduser()
+    settings = saved_settings(ckpt_path)["model"]
+    if output.resolve().is_relative_to(ckpt_path.resolve()):
+        raise DataError(f"--output is {output}, which would overwrite the checkpoint. Give another path.")
+    encoding = Encoding.from_dict(settings["encoding"])
+    # A checkpoint holds the optimizers' options as text, and an export has no use for them.
+    settings.update(optimizer=None, table_optimizer=None, lr_scheduler=None)
+    model = Ranker(**settings)
+    with torch.device("meta"):
+        model.configure_model()
+
+    output.parent.mkdir(parents=True, exist_ok=True)
+    # Beside the output, as the system's temporary folder is often too small for the tables.
+    with TemporaryDirectory(prefix=".lightning-rec-", dir=output.parent) as scratch:
+        whole = ckpt_path
+        if ckpt_path.is_dir():
+            whole = Path(scratch, "whole.ckpt")
+            strategies.consolidate(ckpt_path, whole)
+        model.load_state_dict(torch.load(whole, "cpu", weights_only=True, mmap=True)["state_dict"], assign=True)
+        metadata = {"encoding": encoding.to_dict()}
+        print(export(model.float(), _example(encoding), output, table_dtype, shards, metadata=metadata))
+    print(f"\nexport: {output}")
+
+
+def _example(encoding: Encoding) -> tuple[Tensor, KeyedJaggedTensor]:
+    """Random rows, so that exporting needs no data file."""
+    generator = torch.Generator().manual_seed(0)
+    lengths = torch.ones(len(encoding.table_rows), _EXAMPLE_ROWS, dtype=torch.int32)
+    lengths[len(encoding.categorical) :].random_(4, generator=generator)
+    ids = [
+        torch.randint(rows, (count,), generator=generator)
+        for rows, count in zip(encoding.table_rows.values(), lengths.sum(dim=1).tolist(), strict=True)
+    ]
+    dense = torch.randn(_EXAMPLE_ROWS, len(encoding.numeric), generator=generator)
+    return dense, KeyedJaggedTensor(encoding.sparse_keys, torch.cat(ids), lengths=lengths.flatten())
+
+
+def main() -> None:
+    try:
+        auto_cli(export_checkpoint, args=sys.argv[2:], as_positional=False, prog="lightning-rec export")
+    except (ExportError, OSError, ValueError) as error:
+        sys.exit(f"lightning-rec: {error}")

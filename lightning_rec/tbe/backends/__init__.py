@@ -1,0 +1,1 @@
+"""The kernels that can serve a table, and the choice among them."""

@@ -1,0 +1,212 @@
+"""Runs lookups and updates on FBGEMM's table-batched kernel.
+
+FBGEMM updates its tables in backward. So its output is detached, and its backward runs at the optimizer step:
+on the forward call's own graph where that call is the whole step, or else on a new call with the step's ids.
+"""
+
+import math
+from collections import defaultdict
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import fbgemm_gpu
+import torch
+from fbgemm_gpu import split_table_batched_embeddings_ops_training as fbgemm
+from torch import Tensor
+
+from lightning_rec.tbe.backends import joining
+from lightning_rec.tbe.rows import sum_per_row
+from lightning_rec.tbe.spec import Coefficients, Gradient, Layout, Lookup, Rule, Step, Table
+
+_OPTIMIZERS = {
+    Rule.SGD: fbgemm.OptimType.EXACT_SGD,
+    Rule.ADAGRAD: fbgemm.OptimType.EXACT_ADAGRAD,
+    Rule.ROW_WISE_ADAGRAD: fbgemm.OptimType.EXACT_ROWWISE_ADAGRAD,
+}
+# Past this, FBGEMM turns to its experimental forward whether or not that was asked for.
+_WIDEST_ON_CUDA = 1024
+
+
+def lacks(
+    dtype: torch.dtype, width: int, device: torch.device, rule: Rule | None, coefficients: Coefficients | None
+) -> str | None:
+    """Why FBGEMM's kernel cannot run such a table, or None if it can. A frozen table has no rule."""
+    if device.type == "cuda" and fbgemm_gpu.__variant__ == "cpu":
+        return "this FBGEMM build has no CUDA kernels"
+    if dtype == torch.float16:
+        # On the CPU it rounds to nearest, which loses small updates. On CUDA it uses the user's generator.
+        return "no seeded rounding of fp16 tables"
+    if dtype != torch.float32:
+        return f"no {'bf16' if dtype == torch.bfloat16 else dtype} tables"
+    if width % 4:
+        return "width not divisible by 4"
+    if device.type == "cuda" and width > _WIDEST_ON_CUDA:
+        return f"width above {_WIDEST_ON_CUDA} on CUDA"
+    if rule is not None and rule not in _OPTIMIZERS:
+        return "no Adam" if rule == Rule.ADAM else "no momentum"
+    if coefficients is not None and (coefficients.l2 != 0 or coefficients.shrink != 1):
+        return "no weight decay"
+    return None
+
+
+class _Graph(NamedTuple):
+    output: Tensor
+    inputs: list[tuple[Tensor, int]]
+    eps: float
+
+
+class FbgemmKernel:
+    """One FBGEMM module, which owns the tables of one layout. The caller checks ids and offsets."""
+
+    def __init__(self, layout: Layout, device: torch.device, rule: Rule | None, eps: float, experimental: bool) -> None:
+        self._layout, self._device, self._eps = layout, device, eps
+        self._rule = Rule.SGD if rule is None else rule
+        for table in layout.tables:
+            self._require(table, rule, None)
+        if len(set(layout.means)) > 1:
+            raise ValueError("FBGEMM's kernel pools all features alike. Give sums and means a layout each.")
+        # FBGEMM takes a table's features to be neighbours, and otherwise updates the table once for each run.
+        self._order = sorted(range(len(layout.features)), key=layout.feature_tables.__getitem__)
+        self._in_order = self._order == sorted(self._order)
+        self._own = Layout([layout.features[index] for index in self._order], layout.pooled)
+        with torch.inference_mode(False):
+            self._module = _module(self._own, device, self._rule, eps, experimental)
+            states = self._module.split_optimizer_states() or [()] * len(layout.tables)
+            self._states: dict[Table, tuple[Tensor, ...]] = {}
+            for table, storage, state in zip(
+                layout.tables, self._module.split_embedding_weights(), states, strict=True
+            ):
+                rows = len(table.weight)
+                if not table.weight.is_meta:
+                    storage[:rows].copy_(table.weight.detach())
+                table.weight = storage[:rows]
+                self._states[table] = tuple(tensor[:rows] for tensor in state)
+
+    def state(self, table: Table) -> tuple[Tensor, ...]:
+        """Views of the table's optimizer state, as ``Step.state`` describes it."""
+        return self._states[table]
+
+    def forward(self, lookup: Lookup, training: bool = False) -> Tensor:
+        """Look up every feature in one call. ``training`` says that an update is likely to follow."""
+        layout = self._layout
+        if lookup.weights is not None and (layout.means[0] or not layout.pooled):
+            raise ValueError("FBGEMM's kernel takes per-id weights only with sum pooling.")
+        if not len(lookup.ids):
+            shape = (joining.batch_of(lookup), sum(layout.widths)) if layout.pooled else (0, layout.widths[0])
+            return torch.zeros(shape, dtype=torch.float32, device=self._device)
+        own, places = (lookup, None) if self._in_order else joining.reorder(lookup, self._own, self._order)
+        keep_graph = training and self._in_order
+        output = self._run(own, keep_graph)
+        if keep_graph:
+            lookup.prepared = _Graph(output, _inputs(lookup), self._eps)
+        if places is None:
+            return output.detach()
+        return torch.empty_like(output).index_copy_(int(layout.pooled), places, output.detach())
+
+    def update(self, updates: Sequence[tuple[Gradient, Step]]) -> None:
+        """Sum each gradient per distinct row and apply its step in place."""
+        calls: dict[tuple[float, float], list[tuple[Gradient, float]]] = defaultdict(list)
+        for gradient, step in updates:
+            self._check(gradient.table, step)
+            lr, eps, sign = step.coefficients[:3]
+            calls[lr, self._eps if self._rule == Rule.SGD else eps].append((gradient, sign))
+        for (lr, eps), call in calls.items():
+            self._module.set_learning_rate(lr)
+            if eps != self._eps:
+                self._eps = eps
+                self._module.update_hyper_parameters({"eps": eps})
+            if self._reuse_graph(call):
+                continue
+            # Clipping applies to a row's sum, which FBGEMM never shows. Such tables go in as explicit rows.
+            rows: dict[Table, tuple[Tensor, Tensor]] = {}
+            factors: dict[Lookup, dict[Table, Tensor | float]] = defaultdict(dict)
+            for gradient, sign in call:
+                if gradient.clip < math.inf or any(k.layout is not self._layout for k in gradient.lookups):
+                    ids, values = sum_per_row(gradient)
+                    rows[gradient.table] = ids, values * sign
+                else:
+                    for lookup in gradient.lookups:
+                        factors[lookup][gradient.table] = _factor(gradient, sign)
+            if rows:
+                self._step(joining.of_rows(self._own, rows))
+            if factors:
+                self._step(joining.join(factors, self._own, self._order))
+
+    def _reuse_graph(self, call: Sequence[tuple[Gradient, float]]) -> bool:
+        first, first_sign = call[0]
+        if len(first.lookups) != 1 or len(call) != len(self._states):
+            return False
+        lookup = first.lookups[0]
+        graph, inputs = lookup.prepared, _inputs(lookup) if lookup.prepared else []
+        if not (
+            isinstance(graph, _Graph)
+            and lookup.layout is self._layout
+            and graph.eps == self._eps
+            and [(id(t), version) for t, version in graph.inputs] == [(id(t), version) for t, version in inputs]
+            and all(
+                g.lookups == first.lookups and g.scale is first.scale and g.clip == math.inf and sign == first_sign
+                for g, sign in call
+            )
+        ):
+            return False
+        assert lookup.grad is not None
+        lookup.prepared = None
+        plain = first.scale is None and first_sign == 1
+        torch.autograd.backward(graph.output, lookup.grad if plain else lookup.grad * _factor(first, first_sign))
+        return True
+
+    def _step(self, lookup: Lookup) -> None:
+        if len(lookup.ids):
+            torch.autograd.backward(self._run(lookup, training=True), lookup.grad)
+
+    def _run(self, lookup: Lookup, training: bool) -> Tensor:
+        weights = None if lookup.weights is None else lookup.weights.detach()
+        # FBGEMM saves a copy of the learning rate, its only scalar. With the original, the rate can change.
+        rate = self._module.learning_rate_tensor
+        hooks = torch.autograd.graph.saved_tensors_hooks(lambda saved: saved if saved.dim() else rate, lambda t: t)
+        with torch.set_grad_enabled(training), hooks:
+            output: Tensor = self._module(lookup.ids, lookup.offsets, weights)
+        return output
+
+    def _require(self, table: Table, rule: Rule | None, coefficients: Coefficients | None) -> None:
+        if reason := lacks(table.weight.dtype, table.weight.shape[1], self._device, rule, coefficients):
+            raise ValueError(
+                f"FBGEMM's kernel cannot run table '{table.name}': {reason}. Set use_experimental_tbe=True."
+            )
+
+    def _check(self, table: Table, step: Step) -> None:
+        self._require(table, step.rule, step.coefficients)
+        if step.rule != self._rule:
+            raise ValueError(f"Table '{table.name}' was set up for {self._rule.name}, not {step.rule.name}.")
+        if [t.data_ptr() for t in step.state] != [t.data_ptr() for t in self._states[table]]:
+            raise ValueError(f"The optimizer state of table '{table.name}' was replaced. Copy into it instead.")
+
+
+def _module(
+    layout: Layout, device: torch.device, rule: Rule, eps: float, experimental: bool
+) -> fbgemm.SplitTableBatchedEmbeddingBagsCodegen:
+    place = (
+        (fbgemm.EmbeddingLocation.DEVICE, fbgemm.ComputeDevice.CUDA)
+        if device.type == "cuda"
+        else (fbgemm.EmbeddingLocation.HOST, fbgemm.ComputeDevice.CPU)
+    )
+    return fbgemm.SplitTableBatchedEmbeddingBagsCodegen(
+        # FBGEMM would mistake a table without rows for a second feature of the next table.
+        [(max(len(table.weight), 1), table.weight.shape[1], *place) for table in layout.tables],
+        feature_table_map=layout.feature_tables,
+        optimizer=_OPTIMIZERS[rule],
+        eps=eps,
+        pooling_mode=fbgemm.PoolingMode["NONE" if not layout.pooled else "MEAN" if layout.means[0] else "SUM"],
+        device=device,
+        # The other modes overwrite the caller's ids, or stop the process on CUDA.
+        bounds_check_mode=fbgemm.BoundsCheckMode.NONE,
+        use_experimental_tbe=experimental,
+    )
+
+
+def _inputs(lookup: Lookup) -> list[tuple[Tensor, int]]:
+    return [(t, t._version) for t in (lookup.ids, lookup.offsets, lookup.weights) if t is not None]
+
+
+def _factor(gradient: Gradient, sign: float) -> Tensor | float:
+    return sign if gradient.scale is None else gradient.scale * sign

@@ -1,0 +1,109 @@
+"""Sends the pooled embeddings of table-wise tables to the ranks whose samples they are, and the gradients back.
+
+The kernel's output goes to the exchange as it is, and a rank's own samples do not go at all. TorchRec's exchange makes
+several copies each way, and on the CPU they cost as much as the lookup.
+"""
+
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from lightning_rec.strategies.exchange.input_dist import exchange
+from lightning_rec.strategies.fused_optim.gradients import Gradients
+from lightning_rec.tbe import host
+
+
+class Strip(NamedTuple):
+    """Features that lie side by side, both on the rank that pools them and in the lookup's result."""
+
+    features: list[int]
+    rank: int
+    columns: slice
+
+
+class Homing:
+    """Each feature has a rank that pools it, a width, and a position in the lookup's result."""
+
+    def __init__(
+        self, holders: Sequence[int], widths: Sequence[int], positions: Sequence[int], gradients: Gradients
+    ) -> None:
+        self.gradients = gradients
+        self.strips: list[Strip] = []
+        self.widths = [0] * dist.get_world_size()
+        """Of all that each rank pools."""
+        for index, (rank, width) in enumerate(zip(holders, widths, strict=True)):
+            features: list[int] = []
+            first = self.widths[rank]
+            if index and (holders[index - 1], positions[index - 1] + 1) == (rank, positions[index]):
+                features, _, columns = self.strips.pop()
+                first = columns.start
+            self.widths[rank] += width
+            self.strips.append(Strip([*features, index], rank, slice(first, self.widths[rank])))
+
+    def start(self, pooled: Tensor, batches: list[int]) -> Callable[[], tuple[Tensor, ...]]:
+        """Returns a function that waits for each strip.
+
+        ``pooled`` has the other ranks' samples in turn, and then this rank's, which stay out of the exchange.
+        """
+        trip = _Trip(self, batches)
+        arriving = _buffer((sum(trip.from_holders),), pooled.device)
+        work = exchange(arriving, trip.for_others(pooled.detach()), trip.from_holders, trip.to_owners)
+
+        def wait() -> tuple[Tensor, ...]:
+            work.wait()
+            strips: tuple[Tensor, ...] = _Arrival.apply(pooled, arriving, trip)
+            return strips
+
+        return wait
+
+
+class _Trip:
+    """The sizes of one exchange, in which holders pool and owners have the samples."""
+
+    def __init__(self, homing: Homing, batches: list[int]) -> None:
+        self.homing, self.rank = homing, dist.get_rank()
+        self.batch, self.others = batches[self.rank], sum(batches) - batches[self.rank]
+        self.pooled_shape = sum(batches), homing.widths[self.rank]
+        self.to_owners = [batch * homing.widths[self.rank] for batch in batches]
+        self.from_holders = [self.batch * width for width in homing.widths]
+        self.to_owners[self.rank] = self.from_holders[self.rank] = 0
+
+    def for_others(self, pooled: Tensor) -> Tensor:
+        return pooled[: self.others].view(-1)
+
+    def strips_of(self, pooled: Tensor, from_others: Tensor) -> list[Tensor]:
+        blocks = [
+            pooled[self.others :] if rank == self.rank else block.view(self.batch, self.homing.widths[rank])
+            for rank, block in enumerate(from_others.split_with_sizes(self.from_holders))
+        ]
+        return [blocks[rank][:, columns] for _, rank, columns in self.homing.strips]
+
+
+class _Arrival(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, pooled: Tensor, arrived: Tensor, trip: _Trip) -> tuple[Tensor, ...]:
+        ctx.trip = trip
+        # As views, they could not be changed in place.
+        return tuple(strip.detach() for strip in trip.strips_of(pooled, arrived))
+
+    @staticmethod
+    def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor, None, None]:
+        trip, device = ctx.trip, grads[0].device
+        of_pooled, leaving = _buffer(trip.pooled_shape, device), _buffer((sum(trip.from_holders),), device)
+        for grad, strip in zip(grads, trip.strips_of(of_pooled, leaving), strict=True):
+            # DDP averages the dense gradients over the ranks.
+            torch.mul(grad.detach(), 1 / dist.get_world_size(), out=strip)
+        work = exchange(trip.for_others(of_pooled), leaving, trip.to_owners, trip.from_holders)
+        # The next node only records this gradient, so it can travel until the step. Anomaly mode reads it at once.
+        if torch.is_anomaly_enabled():
+            work.wait()
+        else:
+            trip.homing.gradients.expect(work)
+        return of_pooled, None, None
+
+
+def _buffer(shape: tuple[int, ...], device: torch.device) -> Tensor:
+    return host.output(shape) if device.type == "cpu" else torch.empty(shape, dtype=torch.float32, device=device)

@@ -1,0 +1,1 @@
+"""Ends every rank when one fails, and lets them start again."""

@@ -1,0 +1,1 @@
+"""Records the tables' gradients in backward, and applies them at ``optimizer.step()``."""

@@ -1,0 +1,1 @@
+"""From the call of an embedding module to the shardings that answer it."""

@@ -1,0 +1,129 @@
+"""Shards a module in place, by giving it a subclass of its own class, as ``fully_shard`` does.
+
+The module stays the same object, so its attributes, hooks, aliases and state-dict keys all stay too.
+"""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import cache
+from typing import Any, Self
+
+import torch
+from torch import Tensor, nn
+from torchrec import EmbeddingBagCollection, EmbeddingCollection, KeyedJaggedTensor
+
+from lightning_rec.strategies.lookup.adapters import Site
+from lightning_rec.strategies.lookup.dispatcher import Dispatcher
+from lightning_rec.strategies.tables.table import ShardedTable
+
+
+@dataclass
+class Attachment:
+    plain_class: type[nn.Module]
+    site: Site
+    dispatcher: Dispatcher
+    table: ShardedTable | None = None
+
+
+class _Sharded(nn.Module):
+    _rec: Attachment
+
+    # A lookup's sizes change with every batch, so compiling it would mean compiling at every step.
+    @torch.compiler.disable  # type: ignore[untyped-decorator]
+    def _look_up(self, *args: Any) -> Any:
+        return self._rec.dispatcher.call(self._rec.site, *args)
+
+    def __reduce_ex__(self, protocol: Any) -> tuple[Any, ...]:
+        """A copy or a pickle is of the plain module."""
+        for _, table, _ in self._rec.site.form.sources:
+            if not table.whole:
+                raise TypeError(
+                    f"Table '{table.name}' is sharded over several ranks, so the model cannot be copied or pickled. "
+                    "Use trainer.save_checkpoint() or state_dict()."
+                )
+        state = {name: value for name, value in vars(self).items() if name not in ("_rec", "_compiled_call_impl")}
+        return object.__new__, (self._rec.plain_class,), state
+
+
+class _ShardedTableModule(_Sharded):
+    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
+        """The plan decides a table's device and type, so ``.to()`` passes it by."""
+        return self
+
+    def _save_to_state_dict(self, destination: dict[str, Any], prefix: str, keep_vars: bool) -> None:
+        table = self._rec.table
+        assert table is not None
+        if table.whole:
+            super()._save_to_state_dict(destination, prefix, keep_vars)
+        else:
+            destination[f"{prefix}weight"] = table.describe(table.local.weight)
+
+    def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *args: Any) -> None:
+        table, key = self._rec.table, f"{prefix}weight"
+        assert table is not None
+        if table.whole:
+            return super()._load_from_state_dict(state_dict, prefix, *args)
+        _, _, missing_keys, _, errors = args
+        if key not in state_dict:
+            missing_keys.append(key)
+        elif tuple(state_dict[key].shape) != (table.rows, table.width):
+            errors.append(
+                f"{key} has shape {tuple(state_dict[key].shape)}, but the table is {table.rows, table.width}."
+            )
+        else:
+            table.local.weight.copy_(table.local_part(state_dict[key]).detach())
+
+
+class ShardedEmbedding(_ShardedTableModule, nn.Embedding):
+    def forward(self, input: Tensor) -> Tensor:
+        rows: Tensor = self._look_up(input)
+        return rows
+
+
+class ShardedEmbeddingBag(_ShardedTableModule, nn.EmbeddingBag):
+    def forward(self, input: Tensor, offsets: Tensor | None = None, per_sample_weights: Tensor | None = None) -> Tensor:
+        pooled: Tensor = self._look_up(input, offsets, per_sample_weights)
+        return pooled
+
+
+class ShardedEmbeddingBagCollection(EmbeddingBagCollection, _Sharded):  # type: ignore[misc]
+    def forward(self, features: KeyedJaggedTensor) -> Any:
+        return self._look_up(features)
+
+
+class ShardedEmbeddingCollection(EmbeddingCollection, _Sharded):  # type: ignore[misc]
+    def forward(self, features: KeyedJaggedTensor) -> Any:
+        return self._look_up(features)
+
+
+_SHARDED: dict[type, type[nn.Module]] = {
+    nn.Embedding: ShardedEmbedding,
+    nn.EmbeddingBag: ShardedEmbeddingBag,
+    EmbeddingBagCollection: ShardedEmbeddingBagCollection,
+    EmbeddingCollection: ShardedEmbeddingCollection,
+}
+
+
+@cache
+def _sharded_class(plain: type) -> type[nn.Module]:
+    if plain in _SHARDED:
+        return _SHARDED[plain]
+    # The user's subclass goes first, so that its `super().forward()` reaches ours.
+    ours = next(sharded for base, sharded in _SHARDED.items() if issubclass(plain, base))
+    return type(f"Sharded{plain.__name__}", (plain, ours), {"__module__": __name__})
+
+
+def attachment_of(module: nn.Module) -> Attachment | None:
+    return module._rec if isinstance(module, _Sharded) else None
+
+
+def attach(module: nn.Module, site: Site, dispatcher: Dispatcher, table: ShardedTable | None = None) -> None:
+    detach(module)
+    plain: type = type(module)
+    vars(module)["_rec"] = Attachment(plain, site, dispatcher, table)
+    module.__class__ = _sharded_class(plain)
+
+
+def detach(module: nn.Module) -> None:
+    if isinstance(module, _Sharded):
+        module.__class__ = vars(module).pop("_rec").plain_class

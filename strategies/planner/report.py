@@ -1,0 +1,63 @@
+"""The plan, as a table for people."""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from tabulate import tabulate
+
+from lightning_rec._common.ranks import Ranks
+from lightning_rec.strategies.fused_optim.rules import leaves_other_rows_alone
+from lightning_rec.strategies.planner.planner import Need, format_bytes
+from lightning_rec.strategies.tables.placement import Placement
+from lightning_rec.tbe.backends.choice import Choice
+from lightning_rec.tbe.spec import Step
+
+_LOOKED_UP_ROWS = (
+    "A fused table's rows change only in steps that look them up, as under torch.optim.SparseAdam. "
+    "With Adam, momentum or weight decay, that differs from a dense update."
+)
+
+
+class Row(NamedTuple):
+    """All that has been decided for one table."""
+
+    need: Need
+    placement: Placement
+    kernel: Choice | None
+    """None for an ordinary parameter."""
+    optimizers: list[str]
+    steps: list[Step]
+
+
+def describe_plan(rows: Sequence[Row], ranks: Ranks) -> str:
+    heading = f"Embedding tables on {ranks.size} {ranks.device.type} rank{'s' if ranks.size > 1 else ''}"
+    if not rows:
+        return f"{heading}: the model has none."
+    cells = [_cells(row) for row in rows]
+    shown = [name for name in cells[0] if any(line[name] for line in cells)]
+    table = tabulate(
+        [[line[name] for name in shown] for line in cells],
+        shown,
+        disable_numparse=True,
+        colalign=["right" if name in ("Rows", "Width", "Memory") else "left" for name in shown],
+    )
+    lazy = not all(leaves_other_rows_alone(step) for row in rows for step in row.steps)
+    return "\n".join([f"{heading} (memory includes optimizer state):", table, *([_LOOKED_UP_ROWS] if lazy else [])])
+
+
+def _cells(row: Row) -> dict[str, str]:
+    need, placement, kernel, optimizers, _ = row
+    holders = [block.rank for block in placement.blocks]
+    unbroken = len(holders) > 2 and holders == list(range(holders[0], holders[-1] + 1))
+    return {
+        "Table": need.table.name,
+        "Rows": f"{need.table.rows:,}",
+        "Width": str(need.table.width),
+        "Type": str(need.table.dtype).removeprefix("torch."),
+        "Kind": placement.kind,
+        "Ranks": f"{holders[0]}-{holders[-1]}" if unbroken else ",".join(map(str, holders)),
+        "Memory": format_bytes(sum(need.bytes_in(block) for block in placement.blocks)),
+        "Kernel": "torch" if kernel is None else "lightning_rec" if kernel.ours else "fbgemm",
+        "Optimizer": ", ".join(optimizers),
+        "Note": need.ordinary or (kernel and kernel.reason) or "",
+    }

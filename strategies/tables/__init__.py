@@ -1,0 +1,1 @@
+"""A model's embedding tables, their shards, and the ids that index them."""

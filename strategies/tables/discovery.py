@@ -1,0 +1,135 @@
+"""Finds a model's embedding tables, and which of them can be taken over."""
+
+from collections import Counter
+from collections.abc import Collection, Iterator
+from dataclasses import dataclass
+from fnmatch import fnmatchcase
+from typing import TypeAlias
+
+import torch
+from fbgemm_gpu.split_table_batched_embeddings_ops_training import SplitTableBatchedEmbeddingBagsCodegen
+from torch import nn
+from torchrec import DataType, EmbeddingBagCollection, EmbeddingCollection
+from torchrec.distributed.types import ShardedModule
+from torchrec.modules.embedding_configs import BaseEmbeddingConfig
+from torchrec.modules.mc_modules import ManagedCollisionModule
+from torchrec.optim.fused import FusedOptimizerModule
+
+from lightning_rec.strategies.tables.table import ShardedTable, TableModule
+
+TableCollection: TypeAlias = EmbeddingBagCollection | EmbeddingCollection
+
+_SELF_MANAGED = (FusedOptimizerModule, ManagedCollisionModule, ShardedModule, SplitTableBatchedEmbeddingBagsCodegen)
+_STORAGE = {DataType.FP32: torch.float32, DataType.FP16: torch.float16, DataType.BF16: torch.bfloat16}
+
+
+@dataclass(frozen=True)
+class Selection:
+    """The user's choice of tables. Names may hold shell-style wildcards."""
+
+    include: Collection[str] | None = None
+    exclude: Collection[str] = ()
+    min_rows: int = 0
+
+
+@dataclass
+class Found:
+    tables: list[ShardedTable]
+    collections: dict[TableCollection, list[ShardedTable]]
+    ordinary: dict[ShardedTable, str]
+    """The tables that stay ordinary parameters, each with the reason."""
+
+
+def members(collection: TableCollection) -> Iterator[tuple[BaseEmbeddingConfig, TableModule]]:
+    if isinstance(collection, EmbeddingBagCollection):
+        return ((config, collection.embedding_bags[config.name]) for config in collection.embedding_bag_configs())
+    return ((config, collection.embeddings[config.name]) for config in collection.embedding_configs())
+
+
+def is_named(table: ShardedTable, pattern: str) -> bool:
+    """A table answers to its name, and to its module's path, which tells namesakes apart."""
+    names = (table.name, table.path.removesuffix(".weight"))
+    return any(name == pattern or fnmatchcase(name, pattern) for name in names)
+
+
+def require_known(option: str, patterns: Collection[str], tables: list[ShardedTable]) -> None:
+    for pattern in patterns:
+        if not any(is_named(table, pattern) for table in tables):
+            names = ", ".join(f"'{table.name}'" for table in tables) or "none"
+            raise ValueError(f"`{option}` names '{pattern}', but the model has no such table. Its tables: {names}.")
+
+
+def find_tables(model: nn.Module, selection: Selection, placed: dict[nn.Module, ShardedTable]) -> Found:
+    """Describe every table. ``placed`` holds, by module, those that an earlier run left sharded."""
+    _refuse_self_managed(model)
+    collections = [module for module in model.modules() if isinstance(module, TableCollection)]
+    configs = {module: config for collection in collections for config, module in members(collection)}
+    tables: dict[nn.Module, ShardedTable] = {}
+    for path, module in model.named_modules():
+        if isinstance(module, TableModule):
+            tables[module] = placed.get(module) or _describe(path, module, configs.get(module))
+    found = Found(list(tables.values()), {c: [tables[m] for _, m in members(c)] for c in collections}, {})
+    require_known("include", selection.include or (), found.tables)
+    require_known("exclude", selection.exclude, found.tables)
+    owners = Counter(id(p) for module in model.modules() for p in module.parameters(recurse=False))
+    for table in found.tables:
+        tied = owners[id(table.parameter)] > 1
+        reason = _not_selected(table, selection) or _not_fusable(table, tied, table.module in configs)
+        if reason:
+            found.ordinary[table] = reason
+    return found
+
+
+def _refuse_self_managed(model: nn.Module) -> None:
+    """These keep state outside autograd and the optimizer, which would drift apart from rank to rank."""
+    for path, module in model.named_modules():
+        if isinstance(module, _SELF_MANAGED):
+            raise TypeError(
+                f"'{path}' is a {type(module).__name__}, which rec_sharded cannot keep equal to unsharded training. "
+                "Use a plain EmbeddingBagCollection or EmbeddingCollection, with ids hashed into range, and leave "
+                "sharding and fusing to the strategy."
+            )
+
+
+def _describe(path: str, module: TableModule, config: BaseEmbeddingConfig | None) -> ShardedTable:
+    dtype = module.weight.dtype
+    if config is None:
+        return ShardedTable(path, f"{path}.weight", module, nn.init.normal_, dtype)
+    if config.data_type not in _STORAGE:
+        raise ValueError(
+            f"Table '{config.name}' has data_type {config.data_type.name}, which cannot be trained. "
+            "Use FP32, FP16 or BF16, and quantize the table when you export it."
+        )
+    if config.data_type != DataType.FP32:  # TorchRec's modules hold BF16 tables as fp16.
+        dtype = _STORAGE[config.data_type]
+    return ShardedTable(config.name, f"{path}.weight", module, config.init_fn, dtype)
+
+
+def _not_selected(table: ShardedTable, selection: Selection) -> str | None:
+    if any(is_named(table, pattern) for pattern in selection.exclude):
+        return "excluded"
+    if selection.include is not None and not any(is_named(table, pattern) for pattern in selection.include):
+        return "not included"
+    return "under min_rows" if table.rows < selection.min_rows else None
+
+
+def _not_fusable(table: ShardedTable, tied: bool, in_collection: bool) -> str | None:
+    module = table.module
+    own_forward = any("forward" in vars(cls) for cls in _user_classes(type(module))) or "forward" in vars(module)
+    obstacles = {
+        "weight tied to another layer": tied,
+        "weight is not a plain parameter": not isinstance(table.parameter, nn.Parameter),
+        "subclass with its own forward": own_forward,
+        "hooks on the table's module": in_collection and bool(module._forward_hooks or module._forward_pre_hooks),
+        "hooks on the weight": table.ranks is None and bool(table.parameter._backward_hooks),
+        "max_norm": module.max_norm is not None,
+        "scale_grad_by_freq": module.scale_grad_by_freq,
+        "max pooling": getattr(module, "mode", None) == "max",
+        f"{table.dtype} storage": table.dtype not in _STORAGE.values(),
+        "empty table": table.rows * table.width == 0,
+    }
+    return next((reason for reason, applies in obstacles.items() if applies), None)
+
+
+def _user_classes(cls: type) -> Iterator[type]:
+    return (c for c in cls.__mro__ if not c.__module__.startswith(("torch.nn.", "lightning_rec.strategies.")))

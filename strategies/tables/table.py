@@ -1,0 +1,216 @@
+"""One embedding table of the user's model, and this rank's shard of it."""
+
+from collections.abc import Callable
+from contextlib import AbstractContextManager
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor, nn
+from torch.distributed._shard.sharded_tensor import (
+    Shard,
+    ShardedTensor,
+    ShardedTensorMetadata,
+    ShardMetadata,
+    TensorProperties,
+)
+
+from lightning_rec._common.ranks import Ranks
+from lightning_rec.strategies.tables.initial_values import Initializer, InitialValues, chunk_rows, derive_seed
+from lightning_rec.strategies.tables.placement import Block, Placement
+from lightning_rec.tbe import host
+from lightning_rec.tbe.spec import Table
+
+TableModule = nn.Embedding | nn.EmbeddingBag
+
+_HARMLESS = frozenset(
+    {"__hash__", "__len__", "dim", "element_size", "is_complex", "is_floating_point"}
+    | {"ndimension", "nelement", "numel", "register_hook", "requires_grad_", "size", "stride", "data_ptr"}
+    | {"empty_like", "full_like", "ones_like", "zeros_like", "is_contiguous"}
+)
+_HOLD_VALUES = frozenset({"data", "T", "mT", "H", "mH", "real"})
+
+
+class ShardParameter(nn.Parameter):
+    """A weight of which this rank holds only a part. It tells its shape and takes flags, but hides its values."""
+
+    table_name: str
+
+    @classmethod
+    def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        name = func.__name__
+        is_attribute = name in ("__get__", "__set__", "__delete__")
+        if getattr(func.__self__, "__name__", "") not in _HOLD_VALUES if is_attribute else name in _HARMLESS:
+            return nn.Parameter.__torch_function__(func, types, args, kwargs or {})
+        leaves = torch.utils._pytree.tree_leaves((args, kwargs))
+        raise direct_use_error(next(leaf.table_name for leaf in leaves if isinstance(leaf, cls)))
+
+    def __repr__(self) -> str:  # type: ignore[override]
+        return f"Shard of table '{self.table_name}', {tuple(self.shape)}"
+
+
+def unguarded() -> AbstractContextManager[None]:
+    """For our own loops over parameters and their gradients, each of whose guards costs more than the loop's work."""
+    context: AbstractContextManager[None] = torch._C.DisableTorchFunctionSubclass()
+    return context
+
+
+def direct_use_error(name: str) -> RuntimeError:
+    return RuntimeError(
+        f"The weight of table '{name}' is used directly, but a sharded or fused table can only be looked up. "
+        f"Keep it an ordinary parameter with RecShardedStrategy(exclude=['{name}']), or read it from state_dict()."
+    )
+
+
+def allocate(shape: tuple[int, int], dtype: torch.dtype, device: torch.device) -> Tensor:
+    return host.empty(shape, dtype) if device.type == "cpu" else torch.empty(shape, dtype=dtype, device=device)
+
+
+class ShardedTable:
+    """Keeps the user's parameter object, so that optimizers and schedulers stay attached, and swaps its data."""
+
+    def __init__(self, name: str, path: str, module: TableModule, initializer: Initializer, dtype: torch.dtype):
+        self.name = name
+        self.path = path
+        """The parameter's name in the model."""
+        self.module = module
+        self.parameter: Tensor = module.weight
+        self.rows, self.width = module.num_embeddings, module.embedding_dim
+        self.dtype = dtype
+        self.initializer = initializer
+        self.local = Table(name, self.parameter.detach())
+        self.placement = Placement.over("data_parallel", [0], self.rows, self.width)
+        self.ranks: Ranks | None = None
+        """None until the table has been placed."""
+
+    @property
+    def whole(self) -> bool:
+        """Whether every rank holds all of the table."""
+        return self.ranks is None or self.ranks.size == 1 or self.placement.replicated
+
+    @property
+    def local_padding_row(self) -> int | None:
+        """The row of the shard that never gets a gradient."""
+        row = self.module.padding_idx
+        return None if row is None else row - self.local.first_row
+
+    def place(self, placement: Placement, ranks: Ranks, seed: int) -> None:
+        """Fill this rank's block from the table's present values, wherever they are. Collective."""
+        if self.ranks is not None and (self.placement, self.local.weight.device) == (placement, ranks.device):
+            self.ranks = ranks
+            return
+        seed = derive_seed(seed, self.path)
+        block = placement.block_of(ranks.rank)
+        weight = self.local.weight
+        # On the CPU even a table that stays as it is gets copied, to put it on huge pages.
+        if ranks.size == 1 and weight.is_cuda:
+            weight = weight.to(ranks.device, self.dtype).contiguous()
+        else:
+            weight = self._fill(block, ranks, seed)
+        self.placement, self.ranks = placement, ranks
+        self.local = Table(self.name, weight, seed, block.first_row, block.first_column)
+        self.show_local()
+
+    def _fill(self, block: Block, ranks: Ranks, seed: int) -> Tensor:
+        weight = allocate((block.rows, block.width), self.dtype, ranks.device)
+        read, step = self._reader(ranks, seed), chunk_rows(self.width)
+        for start in range(0, self.rows, step):
+            low, high = max(start, block.first_row), min(start + step, block.first_row + block.rows)
+            if low < high or not self.local.weight.is_meta:
+                columns = read(start)[:, block.first_column : block.first_column + block.width]
+                if low < high:
+                    weight[low - block.first_row : high - block.first_row] = columns[low - start : high - start]
+        return weight
+
+    def _reader(self, ranks: Ranks, seed: int) -> Callable[[int], Tensor]:
+        """A function from a chunk's first row to the chunk, at full width."""
+        old, step = self.local, chunk_rows(self.width)
+
+        def generated(start: int) -> Tensor:
+            chunk, padding = values.chunk(start), self.module.padding_idx
+            if padding is not None and start <= padding < start + step:
+                chunk[padding - start] = 0
+            return chunk
+
+        def from_first_rank(start: int) -> Tensor:
+            # As DDP does for dense layers, since ranks may have been seeded differently.
+            chunk = old.weight[start : start + step].to(ranks.device).contiguous()
+            if ranks.size > 1:
+                dist.broadcast(chunk, src=0)
+            return chunk
+
+        def from_shards(start: int) -> Tensor:
+            chunk = torch.zeros(min(step, self.rows - start), self.width, device=ranks.device)
+            rows = old.weight[max(start - old.first_row, 0) : max(start + step - old.first_row, 0)]
+            top = max(old.first_row - start, 0)
+            chunk[top : top + len(rows), old.first_column : old.first_column + rows.shape[1]] = rows
+            dist.all_reduce(chunk)
+            return chunk
+
+        if old.weight.is_meta:
+            values = InitialValues(self.name, self.rows, self.width, self.initializer, seed)
+            return generated
+        return from_first_rank if self.whole else from_shards
+
+    def show_local(self) -> None:
+        """Point the user's parameter at the shard."""
+        parameter = self.parameter
+        parameter.grad = None
+        if type(parameter) is ShardParameter:
+            parameter.__class__ = nn.Parameter  # type: ignore[assignment]
+        if parameter.is_meta:
+            real = nn.Parameter(self.local.weight, parameter.requires_grad)
+            vars(real).update(vars(parameter))
+            torch.utils.swap_tensors(parameter, real)
+        else:
+            parameter.data = self.local.weight
+        if not self.whole:
+            parameter.__class__ = ShardParameter
+            vars(parameter)["table_name"] = self.name
+
+    def follow_parameter(self) -> None:
+        """Take in values that the user assigned with ``weight.data = ...``, which the kernels would not see."""
+        if self.module._parameters["weight"] is not self.parameter:
+            raise RuntimeError(
+                f"The weight of table '{self.name}' was replaced by another parameter while the table was fused. "
+                "Change its values with load_state_dict() instead."
+            )
+        if type(self.parameter) is not ShardParameter and self.parameter.data_ptr() != self.local.weight.data_ptr():
+            self.parameter.data = self.local.weight.copy_(self.parameter.detach())
+
+    def describe(self, local: Tensor) -> Tensor:
+        """The weight's shard, or optimizer state with the shard's rows, as a part of the whole table's tensor."""
+        if self.whole:
+            return local
+        assert self.ranks is not None
+        per_element = local.shape[1] == self.local.weight.shape[1]
+        device = local.device
+
+        def metadata(block: Block) -> ShardMetadata:
+            first_column, width = (block.first_column, block.width) if per_element else (0, local.shape[1])
+            return ShardMetadata([block.first_row, first_column], [block.rows, width], f"rank:{block.rank}/{device}")
+
+        blocks = {block.rank: metadata(block) for block in self.placement.blocks if block.rows}
+        size = torch.Size([self.rows, self.width if per_element else local.shape[1]])
+        return ShardedTensor._init_from_local_shards_and_global_metadata(
+            [Shard(local, blocks[self.ranks.rank])] if self.ranks.rank in blocks else [],
+            ShardedTensorMetadata(list(blocks.values()), size, TensorProperties(dtype=local.dtype)),
+        )
+
+    def local_part(self, tensor: Tensor) -> Tensor:
+        """The inverse of `describe`. It also takes an ordinary tensor that has all of the table's rows."""
+        rows, width = self.local.weight.shape
+        first_row, first_column = self.local.first_row, self.local.first_column
+        if tensor.shape[1] != self.width:
+            first_column, width = 0, tensor.shape[1]
+        if not isinstance(tensor, ShardedTensor):
+            return tensor[first_row : first_row + rows, first_column : first_column + width]
+        if not rows:
+            return self.local.weight.new_empty(0, width)
+        for shard in tensor.local_shards():
+            if (*shard.metadata.shard_offsets, *shard.metadata.shard_sizes) == (first_row, first_column, rows, width):
+                return shard.tensor
+        raise ValueError(
+            f"The state of table '{self.name}' is sharded under another plan. Pass a checkpoint as ckpt_path, which "
+            "loads under any plan."
+        )

@@ -1,0 +1,235 @@
+"""The plan: what it prints, what it refuses, and the values that tables start from."""
+
+import copy
+import logging
+import math
+import pickle
+import re
+from functools import partial
+
+import pytest
+import torch
+from torch import nn
+
+from lightning_rec.strategies import RecShardedStrategy
+from lightning_rec.strategies.planner import planner as planning
+from lightning_rec.tbe.backends.choice import choose_kernel
+from tests.support import ranks
+from tests.support.toy import (
+    KINDS,
+    MIXED,
+    Loader,
+    Toy,
+    assert_same,
+    fit,
+    make_batch,
+    make_batches,
+    make_trainer,
+    weights,
+)
+
+# isort: split
+from torchrec import EmbeddingBagCollection, EmbeddingBagConfig
+from torchrec.modules.fused_embedding_modules import FusedEmbeddingBagCollection
+
+META = torch.device("meta")
+
+
+def printed_plans(run):
+    lines, handler, logger = [], logging.Handler(), logging.getLogger("lightning.pytorch")
+    handler.emit = lambda record: lines.append(record.getMessage())
+    logger.addHandler(handler)
+    try:
+        run()
+    finally:
+        logger.removeHandler(handler)
+    return [line for line in lines if line.startswith("Embedding tables")]
+
+
+def test_the_plan_is_printed_once_with_each_tables_place_kernel_and_optimizer():
+    def train_then_predict():
+        model = Toy(lambda model: torch.optim.Adam(model.parameters()))
+        model.predict_step = lambda batch: model(batch.features)
+        trainer = make_trainer(2, strategy={"sharding": MIXED, "exclude": ["tiny"]}, max_epochs=2)
+        trainer.fit(model, make_batches(0, steps=1))
+        trainer.predict(model, make_batches(0, steps=1))
+
+    (plan,), nothing = ranks.outcomes(printed_plans, train_then_predict)
+    assert nothing == []
+    rows = {row[0]: row[1:] for row in (re.split(r"\s{2,}", line) for line in plan.splitlines())}
+    assert rows["Table"] == ["Rows", "Width", "Type", "Kind", "Ranks", "Memory", "Kernel", "Optimizer", "Note"]
+    # 40 rows of 8 floats, and two moments for each.
+    assert rows["shared"] == ["40", "8", "float32", "row_wise", "0,1", "3.8 KiB", "lightning_rec", "Adam"]
+    assert rows["tiny"][3:] == ["data_parallel", "0,1", "2.2 KiB", "torch", "Adam", "excluded"]
+    assert plan.count("rows change only in steps that look them up") == 1
+
+
+@pytest.mark.parametrize(
+    ("argument", "variable", "on_cpu", "on_cuda"),
+    [
+        (True, "0", True, True),
+        (None, "1", True, True),
+        (None, "", True, False),
+        (None, "0", False, False),
+        (False, "1", False, False),
+    ],
+)
+def test_the_argument_and_then_the_variable_choose_the_kernel(monkeypatch, argument, variable, on_cpu, on_cuda):
+    monkeypatch.setenv("FBGEMM_EXPERIMENTAL_TBE", variable)
+    (plan,) = printed_plans(
+        lambda: fit(Toy, batches=partial(make_batches, steps=1), strategy={"use_experimental_tbe": argument})
+    )
+    assert ("lightning_rec" in plan, "fbgemm" in plan) == (on_cpu, not on_cpu)
+    monkeypatch.setattr("fbgemm_gpu.__variant__", "cuda")
+    assert choose_kernel(argument, torch.device("cuda"), "table", torch.float32, 8, []).ours == on_cuda
+
+
+def test_on_cuda_ours_runs_what_fbgemm_lacks_and_says_why(monkeypatch):
+    monkeypatch.delenv("FBGEMM_EXPERIMENTAL_TBE", raising=False)
+    monkeypatch.setattr("fbgemm_gpu.__variant__", "cuda")
+    choice = choose_kernel(None, torch.device("cuda"), "table", torch.float32, 10, [])
+    assert choice == (True, "FBGEMM: width not divisible by 4")
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"sharding": "grid"}, "got 'grid'. Use 'auto' or one of table_wise"),
+        ({"sharding": {"movies": "row_wise"}}, "names 'movies', but the model has no such table. Its tables: 'shared'"),
+        ({"exclude": ["movies"]}, "`exclude` names 'movies'"),
+        ({"sharding": {"tiny": "row_wise"}, "min_rows": 10}, r"'tiny' cannot be sharded row_wise.*under min_rows"),
+        ({"start_method": "spawn"}, "cannot use start_method='spawn'"),
+    ],
+)
+def test_a_bad_option_is_refused_by_name(options, message):
+    with pytest.raises(ValueError, match=message):
+        fit(Toy, strategy=options)
+
+
+def test_a_module_that_updates_itself_is_refused():
+    model = Toy()
+    config = EmbeddingBagConfig(10, 4, "own", feature_names=["a"])
+    model.own = FusedEmbeddingBagCollection([config], torch.optim.SGD, {"lr": 0.1}, torch.device("cpu"))
+    with pytest.raises(TypeError, match=r"'own' is a FusedEmbeddingBagCollection, which rec_sharded cannot"):
+        fit(lambda: model)
+
+
+class Large(Toy):
+    def __init__(self, rows, optimizer=None, **config):
+        super().__init__(optimizer, device=META)
+        table = EmbeddingBagConfig(rows, 8, "weighted", feature_names=["w"], **config)
+        self.weighted = EmbeddingBagCollection([table], is_weighted=True, device=META)
+
+
+@pytest.mark.parametrize("world", [1, 2])
+def test_a_table_twice_the_hosts_memory_is_refused_on_every_rank_before_allocation(world):
+    memory = planning.memory_of(torch.device("cpu"))
+
+    def job():
+        model = Large(2 * memory // 32, lambda model: torch.optim.SGD(model.parameters(), lr=0.1))
+        needed, present = planning.format_bytes(2 * memory), planning.format_bytes(memory)
+        sizes = f"need {needed} on the host of rank 0, which has {present}"
+        with pytest.raises(MemoryError, match=f"{sizes}.*largest there is 'weighted'"):
+            make_trainer(world).fit(model, make_batches(0))
+        assert all(p.is_meta for name, p in model.named_parameters() if "dense" not in name)
+
+    ranks.run(job, world=world)
+
+
+def test_a_table_with_no_fused_form_that_does_not_fit_is_refused_with_that_cause():
+    model = Large(planning.memory_of(torch.device("cpu")) // 64, lambda model: torch.optim.RMSprop(model.parameters()))
+    with pytest.raises(MemoryError, match=r"not fused \(RMSprop has no fused form\)"):
+        make_trainer().fit(model, make_batches(0))
+
+
+def test_a_table_that_fits_no_single_node_is_split():
+    def job():
+        with pytest.MonkeyPatch.context() as patch:
+            patch.setattr(planning, "memory_of", lambda device: 50 << 20)
+            model = Large(1_000_000)  # 61 MiB with Adagrad's state
+            make_trainer(2, nodes=2).fit(model, make_batches(0, steps=1))
+        return model.weighted.embedding_bags["weighted"].weight.numel()
+
+    assert ranks.run(job, nodes=2) == [4_000_000, 4_000_000]
+
+
+def test_on_the_cpu_tables_that_fit_stay_whole_and_equal_neighbours_share_a_rank():
+    def plan():
+        model = Toy()
+        tables = [EmbeddingBagConfig(200_000, 16, f"t{index}") for index in range(26)]
+        model.more = EmbeddingBagCollection(tables, device=META)
+        model.predict_step = lambda batch: None
+        (printed, *_) = [*printed_plans(lambda: make_trainer(2).predict(model, Loader([make_batch(0)]))), ""]
+        return [line.split()[4:6] for line in printed.splitlines() if re.match(r"t\d", line)]
+
+    kinds, holders = zip(*ranks.outcomes(plan)[0], strict=True)
+    assert set(kinds) == {"table_wise"}
+    assert list(holders) == sorted(holders)
+    assert 12 <= holders.count("0") <= 14
+
+
+def starting_values(world, kind, **config):
+    model = Large(300_000, **config)
+    model.predict_step = lambda batch: None
+    make_trainer(world, strategy={"sharding": kind}).predict(model, Loader([make_batch(0)]))
+    return weights(model)
+
+
+def test_meta_tables_get_the_same_values_on_every_plan_and_world_size():
+    expected = starting_values(1, "auto")
+    for world, kind in [*((2, kind) for kind in KINDS), (3, "row_wise")]:
+        assert_same(ranks.run(starting_values, world, kind, world=world)[0], expected, tolerance=0)
+    table, bound = expected["weighted.embedding_bags.weighted.weight"], 300_000**-0.5
+    assert table.abs().max() <= bound
+    assert table.std() == pytest.approx(bound / math.sqrt(3), rel=0.01)
+    assert len(table.unique(dim=0)) == len(table)
+    assert not torch.equal(*(expected[f"bags.embedding_bags.{name}.weight"] for name in ("shared", "again")))
+
+
+@pytest.mark.parametrize(
+    ("init_fn", "deviation"),
+    [(nn.init.xavier_normal_, math.sqrt(2 / 300_008)), (partial(nn.init.trunc_normal_, std=0.02), 0.02)],
+    ids=["xavier", "truncated normal"],
+)
+def test_an_init_fn_sees_the_shape_of_the_whole_table(init_fn, deviation):
+    table = starting_values(1, "auto", init_fn=init_fn)["weighted.embedding_bags.weighted.weight"]
+    assert table.std() == pytest.approx(deviation, rel=0.01)
+
+
+def test_an_init_fn_that_singles_out_rows_of_a_large_meta_table_is_refused():
+    with pytest.raises(ValueError, match=r"'weighted' is on the meta device.*does not treat all rows alike"):
+        starting_values(1, "auto", init_fn=lambda weight: weight.normal_()[0].zero_())
+
+
+def test_on_one_device_the_model_is_plain_after_the_run_and_copies_plainly_during_it():
+    class Copying(Toy):
+        def on_train_batch_end(self, *_):
+            copies[:] = copy.deepcopy(self.bags), pickle.loads(pickle.dumps(self.bags))
+
+    copies, model, features = [], Copying(), make_batch(3).features
+    make_trainer().fit(model, make_batches(0, steps=2))
+    for collection in (model.bags, *copies):
+        assert [type(module) for module in collection.modules()] == [type(m) for m in Toy().bags.modules()]
+        assert torch.equal(collection(features).values(), model.bags(features).values())
+    model(features).sum().backward()
+    assert all(type(parameter.grad) is torch.Tensor for parameter in model.parameters())
+    assert not torch.distributed.is_initialized()
+
+
+def test_a_sharded_model_loads_a_whole_state_dict_and_its_own():
+    def job():
+        model = Toy()
+        make_trainer(2, strategy={"sharding": MIXED}).fit(model, make_batches(0, steps=1))
+        trained, own = weights(model), {name: tensor.clone() for name, tensor in model.state_dict().items()}
+        model.load_state_dict(Toy(seed=5).state_dict())
+        assert_same(weights(model), weights(Toy(seed=5)), tolerance=0)
+        model.load_state_dict(own)
+        assert_same(weights(model), trained, tolerance=0)
+        with pytest.raises(TypeError, match="sharded over several ranks, so the model cannot be copied"):
+            copy.deepcopy(model.bags)
+
+    ranks.run(job)
+
+
+def test_the_registered_name_builds_the_strategy():
+    assert isinstance(make_trainer(strategy="rec_sharded").strategy, RecShardedStrategy)
