@@ -19,7 +19,7 @@ from workloads import WORKLOADS, Repeated, Trained, Workload, fit
 
 from lightning_rec.strategies import RecShardedStrategy
 from lightning_rec.strategies.tables.discovery import Selection, find_tables
-from lightning_rec.strategies.tables.jagged_ids import Bags, Source
+from lightning_rec.strategies.tables.jagged_ids import FeatureSpec, JaggedIds
 
 
 def train(workload: Workload, device: str, turns: int, built_on: str = "meta") -> None:
@@ -31,12 +31,12 @@ def check_milliseconds(workload: Workload) -> float:
     """The check that runs before an exchange, on tables that all differ in size, which is its slowest case."""
     tables = find_tables(workload.model("meta"), Selection(), {}).tables
     tables[0].rows = 2
-    sources = [Source(table.name, table) for table in tables]
+    sources = [FeatureSpec(table.name, table) for table in tables]
     times = []
     for batch in 4 * workload.batches():
         features = batch.sparse_features
         features.values()[: workload.batch * workload.bag] = 0
-        bags, start = Bags(features.values(), workload.tables, features.offsets()), time.perf_counter()
+        bags, start = JaggedIds(features.values(), workload.tables, features.offsets()), time.perf_counter()
         bags.check_lengths(features.keys())
         bags.check_ids(sources)
         times.append(1000 * (time.perf_counter() - start))

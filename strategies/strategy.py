@@ -23,7 +23,7 @@ from lightning_rec.strategies.pipeline import loops
 from lightning_rec.strategies.pipeline.batch_parts import leaves
 from lightning_rec.strategies.pipeline.pipeline import Pipeline
 from lightning_rec.strategies.planner.report import describe_plan
-from lightning_rec.strategies.planner.sharded_model import Options, Sharding
+from lightning_rec.strategies.planner.sharded_model import Options, ShardedModel
 from lightning_rec.strategies.tables.discovery import Selection
 from lightning_rec.strategies.tables.placement import KINDS
 
@@ -72,7 +72,7 @@ class RecShardedStrategy(CheckpointingStrategy):
         selection = Selection(None if include is None else _names(include), _names(exclude or []), min_rows)
         self._options = Options(sharding, use_experimental_tbe, selection)
         self._look_ahead = pipeline
-        self._sharding: Sharding | None = None
+        self._sharded: ShardedModel | None = None
         self._shown_plan: str | None = None
 
     @override
@@ -104,23 +104,23 @@ class RecShardedStrategy(CheckpointingStrategy):
             _lightning.sync_batch_norm(self, module)
         self.precision_plugin.convert_module(module)
 
-        sharding = self._sharding = Sharding(module, self._options, self._ranks)
-        with sharding.held_in_place():
+        sharded = self._sharded = ShardedModel(module, self._options, self._ranks)
+        with sharded.held_in_place():
             self.model_to_device()
         # The plan depends on the optimizers, so they come first.
         if fitting:
             self.setup_optimizers(trainer)
-        plan = describe_plan(sharding.plan(self.optimizers if fitting else []), self._ranks)
+        plan = describe_plan(sharded.plan(self.optimizers if fitting else []), self._ranks)
         if plan != self._shown_plan and (fitting or self._shown_plan is None):
             rank_zero_info(plan)
             self._shown_plan = plan
-        if sharding.place_ordinary() and fitting:
+        if sharded.place_unfused() and fitting:
             self.setup_optimizers(trainer)
-        sharding.build(self.optimizers if fitting else [])
-        self._batches = Pipeline(sharding.dispatcher, self._look_ahead)
+        sharded.build(self.optimizers if fitting else [])
+        self._batches = Pipeline(sharded.dispatcher, self._look_ahead)
 
         if self.world_size > 1:
-            self._replicate_dense_layers(sharding, fitting)
+            self._replicate_dense_layers(sharded, fitting)
         self.setup_precision_plugin()
         if fitting:
             _lightning.move_state_to_device(self.optimizers, self.root_device)
@@ -128,8 +128,8 @@ class RecShardedStrategy(CheckpointingStrategy):
 
     @override
     def setup_optimizers(self, trainer: Trainer) -> None:
-        assert self._sharding is not None
-        with declare_non_fused(self._sharding.non_fused_parameters()):
+        assert self._sharded is not None
+        with declare_non_fused(self._sharded.non_fused_parameters()):
             super().setup_optimizers(trainer)
         in_backward = take_in_backward_optimizers(self._module)
         if not in_backward:
@@ -144,8 +144,8 @@ class RecShardedStrategy(CheckpointingStrategy):
         own = [optimizer for optimizer in self.optimizers[:1] if optimizer.param_groups]
         self.optimizers = [JoinedOptimizer([*in_backward, *own]), *self.optimizers[1:]]
 
-    def _replicate_dense_layers(self, sharding: Sharding, fitting: bool) -> None:
-        module, fused = self._module, {id(table.parameter) for table in sharding.fused}
+    def _replicate_dense_layers(self, sharded: ShardedModel, fitting: bool) -> None:
+        module, fused = self._module, {id(table.parameter) for table in sharded.fused}
         ignored = [name for name, p in module.named_parameters(remove_duplicate=False) if id(p) in fused]
         users = getattr(module, "_ddp_params_and_buffers_to_ignore", [])
         vars(module)["_ddp_params_and_buffers_to_ignore"] = [*users, *ignored]
@@ -187,7 +187,7 @@ class RecShardedStrategy(CheckpointingStrategy):
         return self._evaluate(super().predict_step, args, kwargs)
 
     def _evaluate(self, step: Callable[..., T], args: Sequence[Any], kwargs: dict[str, Any]) -> T:
-        assert self._sharding is not None
+        assert self._sharded is not None
         self._note_batch_size(args)
         # DDP may broadcast buffers in its forward, which a rank with no batch would never join.
         wrapped, self.model = self.model, self._module
@@ -196,7 +196,7 @@ class RecShardedStrategy(CheckpointingStrategy):
         finally:
             self.model = wrapped
         # A GPU reports a bad id late, and no optimizer step follows that would ask.
-        self._sharding.dispatcher.kernels.native.faults.wait()
+        self._sharded.dispatcher.kernels.native.faults.wait()
         return output
 
     def _note_batch_size(self, args: Sequence[Any]) -> None:
@@ -206,8 +206,8 @@ class RecShardedStrategy(CheckpointingStrategy):
 
     @override
     def optimizer_step(self, *args: Any, **kwargs: Any) -> Any:
-        assert self._sharding is not None
-        self._sharding.follow(self.optimizers)
+        assert self._sharded is not None
+        self._sharded.follow(self.optimizers)
         return super().optimizer_step(*args, **kwargs)
 
     @override
@@ -217,18 +217,18 @@ class RecShardedStrategy(CheckpointingStrategy):
 
     @override
     def teardown(self) -> None:
-        sharding = self._sharding
-        if sharding is None:
+        sharded = self._sharded
+        if sharded is None:
             super().teardown()
             return
-        sharding.release()
+        sharded.release()
         # After a refusal, tables may still be on meta, and so may the state that Adagrad made for them.
         for optimizer in self.optimizers:
             for parameter in [p for p in optimizer.state if p.is_meta]:
                 del optimizer.state[parameter]
-        with sharding.held_in_place(fused_too=False):
+        with sharded.held_in_place(fused_too=False):
             super().teardown()
-        if not all(table.whole for table in sharding.tables):
+        if not all(table.replicated for table in sharded.tables):
             # The shards stay where the other ranks expect them, so the dense layers must stay beside them.
             self.model_to_device()
 

@@ -53,7 +53,7 @@ class RowTable:
 
     @property
     def _whole(self) -> bool:
-        return self._sharded is None or self._sharded.whole
+        return self._sharded is None or self._sharded.replicated
 
     def stand_in(self) -> Tensor:
         """What the twin's step finds in ``weight``."""
@@ -76,7 +76,7 @@ class RowTable:
         held = (ids >= first_row) & (ids < first_row + len(local))
         rows = torch.zeros(len(ids), width, device=ids.device, dtype=torch.float32)
         rows[held, first_column : first_column + local.shape[1]] = local[ids[held] - first_row].float()
-        return rows if table.whole else self._world.sum(rows)
+        return rows if table.replicated else self._world.sum(rows)
 
     def fetch(self, input: Tensor) -> tuple[Tensor, Tensor, int | None]:
         """A table of just the rows that ``input`` names, its ids in that table, and the padding row there."""

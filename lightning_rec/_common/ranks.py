@@ -11,7 +11,7 @@ import torch.distributed as dist
 
 T = TypeVar("T")
 
-_BALLOT_SIZE = 12
+_STATUS_SIZE = 12
 
 
 @lru_cache(maxsize=1)
@@ -20,15 +20,15 @@ def control_group(world: object, timeout: timedelta | None) -> dist.ProcessGroup
     return cast(dist.ProcessGroup, dist.new_group(backend="gloo", timeout=timeout))
 
 
-class Ballot:
+class StatusAllReduce:
     """An exchange in flight, of what each rank is about to do (its topic) and of a few flags."""
 
-    def __init__(self, group: dist.ProcessGroup | None, topic: int, flags: Sequence[bool]) -> None:
+    def __init__(self, group: dist.ProcessGroup | None, tag: int, flags: Sequence[bool]) -> None:
         # Ballots all have one size, so that ranks which have drifted apart can tell, instead of hanging.
-        self._votes = [topic, -topic, *map(int, flags)]
+        self._votes = [tag, -tag, *map(int, flags)]
         self._work = None
         if group is not None:
-            self._tensor = torch.tensor(self._votes + [0] * (_BALLOT_SIZE - len(self._votes)))
+            self._tensor = torch.tensor(self._votes + [0] * (_STATUS_SIZE - len(self._votes)))
             self._work = dist.all_reduce(self._tensor, dist.ReduceOp.MAX, group, async_op=True)
 
     def _result(self) -> list[int]:
@@ -56,8 +56,8 @@ class Ranks:
     per_node: int = 1
     control: dist.ProcessGroup | None = None
 
-    def vote(self, topic: int, *flags: bool) -> Ballot:
-        return Ballot(self.control, topic, flags)
+    def vote(self, tag: int, *flags: bool) -> StatusAllReduce:
+        return StatusAllReduce(self.control, tag, flags)
 
     def gather(self, value: T) -> list[T]:
         if self.size == 1:

@@ -17,7 +17,7 @@ from lightning_rec.strategies.checkpoints import atomic, optimizers, storage
 from lightning_rec.strategies.checkpoints.manifest import FORMAT, KEY, require_known_format
 from lightning_rec.strategies.failures.hooks import WatchedStrategy
 from lightning_rec.strategies.fused_optim.updates import steps_taken, uses
-from lightning_rec.strategies.planner.sharded_model import Sharding
+from lightning_rec.strategies.planner.sharded_model import ShardedModel
 
 _SAVER = "RecShardedStrategy on several ranks"
 
@@ -29,7 +29,7 @@ class CheckpointingStrategy(WatchedStrategy):
     and only the copying of the weights waits for the end of ``setup``.
     """
 
-    _sharding: Sharding | None = None
+    _sharded: ShardedModel | None = None
     _before_setup = False
     _waiting_weights: tuple[Mapping[str, Any], bool] | None = None
     _opened = ""
@@ -62,14 +62,14 @@ class CheckpointingStrategy(WatchedStrategy):
 
     @override
     def optimizer_state(self, optimizer: Optimizer) -> dict[str, Tensor]:
-        tables = self._sharding.tables if self._sharding else []
+        tables = self._sharded.tables if self._sharded else []
         return optimizers.describe_state(super().optimizer_state(optimizer), optimizer, tables)
 
     @override
     def save_checkpoint(
         self, checkpoint: dict[str, Any], filepath: str | Path, storage_options: Any | None = None
     ) -> None:
-        tables = self._sharding.fused if self._sharding else []
+        tables = self._sharded.fused if self._sharded else []
         ours: dict[str, Any] = {"format": FORMAT, "seeds": {table.path: table.local.seed for table in tables}}
         if "optimizer_states" in checkpoint:
             ours["parameter_names"] = [optimizers.parameter_names(o, self._module) for o in self.optimizers]
@@ -95,7 +95,7 @@ class CheckpointingStrategy(WatchedStrategy):
     def _obstacle_to_saving(self) -> str | None:
         if not self._all_ranks_are_here():
             return "it needs every rank's shards, and not all ranks are there to give them"
-        fused = uses(self.optimizers, self._sharding.fused if self._sharding else [])
+        fused = uses(self.optimizers, self._sharded.fused if self._sharded else [])
         steps = [steps_taken(optimizer.state.get(table.parameter, {})) for optimizer, _, table in fused]
         progress = self._module.trainer.global_step, steps
         if any(other != progress for other in self._side.gather(progress)):
@@ -139,7 +139,7 @@ class CheckpointingStrategy(WatchedStrategy):
         if self._before_setup:
             self._waiting_weights = checkpoint, strict
             return
-        tables = self._sharding.tables if self._sharding else []
+        tables = self._sharded.tables if self._sharded else []
         for table in tables:
             saved = checkpoint["state_dict"].get(table.path)
             if saved is not None and tuple(saved.shape) != (table.rows, table.width):
@@ -155,12 +155,12 @@ class CheckpointingStrategy(WatchedStrategy):
 
     @override
     def load_optimizer_state_dict(self, checkpoint: Mapping[str, Any]) -> None:
-        assert self._sharding is not None
+        assert self._sharded is not None
         saved_names = dict(enumerate(checkpoint.get(KEY, {}).get("parameter_names", [])))
         for index, (optimizer, saved) in enumerate(zip(self.optimizers, checkpoint["optimizer_states"], strict=False)):
             names = optimizers.parameter_names(optimizer, self._module)
             try:
-                optimizers.load_state(optimizer, saved, saved_names.get(index), names, self._sharding)
+                optimizers.load_state(optimizer, saved, saved_names.get(index), names, self._sharded)
             except ValueError as error:
                 raise ValueError(f"The optimizer in the checkpoint {self._opened} does not fit: {error}.") from error
         _lightning.move_state_to_device(self.optimizers, self.root_device)

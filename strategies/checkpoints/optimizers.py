@@ -10,7 +10,7 @@ from torch.utils._pytree import tree_map_only
 
 from lightning_rec.strategies.fused_optim.rules import STATE_NAMES, fused_step, state_width
 from lightning_rec.strategies.fused_optim.updates import steps_taken, uses
-from lightning_rec.strategies.planner.sharded_model import Sharding
+from lightning_rec.strategies.planner.sharded_model import ShardedModel
 from lightning_rec.strategies.tables.table import ShardedTable
 
 Names = list[list[str]]
@@ -31,7 +31,7 @@ def parameter_names(optimizer: Optimizer, model: nn.Module) -> Names:
 
 def describe_state(saved: dict[str, Any], optimizer: Optimizer, tables: Sequence[ShardedTable]) -> dict[str, Any]:
     """An optimizer's state dict, with each shard's state marked as a part of its table's."""
-    sharded = {id(table.parameter): table for table in tables if not table.whole}
+    sharded = {id(table.parameter): table for table in tables if not table.replicated}
     if not sharded or not saved:
         return saved
     state = dict(saved["state"])
@@ -75,14 +75,14 @@ def _match(saved: Mapping[str, Any], saved_names: Names | None, names: Names) ->
 
 @torch.no_grad()
 def load_state(
-    optimizer: Optimizer, saved: Mapping[str, Any], saved_names: Names | None, names: Names, sharding: Sharding
+    optimizer: Optimizer, saved: Mapping[str, Any], saved_names: Names | None, names: Names, sharded: ShardedModel
 ) -> None:
     """The fused tables' state is read in place. torch would copy it whole, and cast it."""
     keys = _match(saved, saved_names, names)
     groups = [{**group, "params": own} for group, own in zip(saved["param_groups"], keys, strict=True)]
     key_of = dict(zip(map(id, _parameters(optimizer)), (key for own in keys for key in own), strict=True))
     rest, fused = dict(saved["state"]), {}
-    for part, group, table in uses([optimizer], sharding.fused):
+    for part, group, table in uses([optimizer], sharded.fused):
         key = key_of[id(table.parameter)]
         saved_group = next(group for group in groups if key in group["params"])
         fused[table] = rest.pop(key, {}), optimizer.state.get(table.parameter, {})
@@ -90,14 +90,14 @@ def load_state(
 
     optimizer.load_state_dict({**saved, "state": tree_map_only(Tensor, Tensor.clone, rest), "param_groups": groups})
 
-    assert sharding.updates is not None
-    for part, group, table in uses([optimizer], sharding.fused):
+    assert sharded.updates is not None
+    for part, group, table in uses([optimizer], sharded.fused):
         stored, present = fused[table]
         if not present and not steps_taken(stored):
             continue
         optimizer.state[table.parameter] = present
         present["step"] = steps_taken(stored)
-        tensors = sharding.updates.state(part, group, table)
+        tensors = sharded.updates.state(part, group, table)
         for name, tensor in zip(STATE_NAMES[fused_step(part, group).rule], tensors, strict=True):
             if stored.get(name) is None:
                 tensor.fill_(group.get("initial_accumulator_value", 0.0))

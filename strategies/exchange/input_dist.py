@@ -8,10 +8,10 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from lightning_rec.strategies.tables.jagged_ids import Bags, offsets_of
+from lightning_rec.strategies.tables.jagged_ids import JaggedIds, offsets_of
 
 
-class Outbound:
+class InputDist:
     """``holders`` gives the rank of each feature's table."""
 
     def __init__(self, holders: Sequence[int]) -> None:
@@ -27,13 +27,13 @@ class Outbound:
         self.order = sorted(range(len(self.features)), key=dist.get_rank().__eq__)
 
 
-class Shipment:
+class PendingInputDist:
     """One batch's bags. Making it starts the exchange of sizes. Then come `send` and `receive`."""
 
     batches: list[int]
     """Each rank's batch size, once `send` has run."""
 
-    def __init__(self, plan: Outbound, bags: Bags) -> None:
+    def __init__(self, plan: InputDist, bags: JaggedIds) -> None:
         self._plan, self._bags = plan, bags
         batch, counts = bags.batch, bags.counts
         self._leaving = [[batch, *(counts[feature] for feature in features)] for features in plan.features]
@@ -56,7 +56,7 @@ class Shipment:
             parts = [bags.weights[bounds[start] : bounds[end]] for runs in plan.runs for start, end in runs]
             self._weights = _Message(torch.cat(parts).detach(), *([sum(ids) for _, *ids in sizes] for sizes in both))
 
-    def receive(self) -> Bags | None:
+    def receive(self) -> JaggedIds | None:
         """The bags of this rank's features, if it has any: for the other ranks' samples in turn, then for its own."""
         held, words = self._plan.held, self._ids.wait()
         weights = None if self._bags.weights is None else self._weights.wait()
@@ -71,7 +71,7 @@ class Shipment:
             weights = torch.cat([parts[rank * held + feature] for feature in range(held) for rank in order])
         _, *counts = map(sum, zip(*self._arriving, strict=True))
         offsets = offsets_of(torch.cat(lengths, dim=1).view(-1))
-        return Bags(ids, held, offsets, weights, list(accumulate(counts, initial=0)))
+        return JaggedIds(ids, held, offsets, weights, list(accumulate(counts, initial=0)))
 
 
 def exchange(arriving: Tensor, leaving: Tensor, arriving_sizes: list[int], leaving_sizes: list[int]) -> dist.Work:

@@ -24,7 +24,7 @@ class Strip(NamedTuple):
     columns: slice
 
 
-class Homing:
+class OutputDist:
     """Each feature has a rank that pools it, a width, and a position in the lookup's result."""
 
     def __init__(
@@ -48,60 +48,60 @@ class Homing:
 
         ``pooled`` has the other ranks' samples in turn, and then this rank's, which stay out of the exchange.
         """
-        trip = _Trip(self, batches)
-        arriving = _buffer((sum(trip.from_holders),), pooled.device)
-        work = exchange(arriving, trip.for_others(pooled.detach()), trip.from_holders, trip.to_owners)
+        splits = _Splits(self, batches)
+        arriving = _buffer((sum(splits.from_holders),), pooled.device)
+        work = exchange(arriving, splits.for_others(pooled.detach()), splits.from_holders, splits.to_owners)
 
         def wait() -> tuple[Tensor, ...]:
             work.wait()
-            strips: tuple[Tensor, ...] = _Arrival.apply(pooled, arriving, trip)
+            strips: tuple[Tensor, ...] = _Arrival.apply(pooled, arriving, splits)
             return strips
 
         return wait
 
 
-class _Trip:
+class _Splits:
     """The sizes of one exchange, in which holders pool and owners have the samples."""
 
-    def __init__(self, homing: Homing, batches: list[int]) -> None:
-        self.homing, self.rank = homing, dist.get_rank()
+    def __init__(self, output_dist: OutputDist, batches: list[int]) -> None:
+        self.output_dist, self.rank = output_dist, dist.get_rank()
         self.batch, self.others = batches[self.rank], sum(batches) - batches[self.rank]
-        self.pooled_shape = sum(batches), homing.widths[self.rank]
-        self.to_owners = [batch * homing.widths[self.rank] for batch in batches]
-        self.from_holders = [self.batch * width for width in homing.widths]
+        self.pooled_shape = sum(batches), output_dist.widths[self.rank]
+        self.to_owners = [batch * output_dist.widths[self.rank] for batch in batches]
+        self.from_holders = [self.batch * width for width in output_dist.widths]
         self.to_owners[self.rank] = self.from_holders[self.rank] = 0
 
     def for_others(self, pooled: Tensor) -> Tensor:
         return pooled[: self.others].view(-1)
 
     def strips_of(self, pooled: Tensor, from_others: Tensor) -> list[Tensor]:
-        blocks = [
-            pooled[self.others :] if rank == self.rank else block.view(self.batch, self.homing.widths[rank])
-            for rank, block in enumerate(from_others.split_with_sizes(self.from_holders))
+        shards = [
+            pooled[self.others :] if rank == self.rank else shard.view(self.batch, self.output_dist.widths[rank])
+            for rank, shard in enumerate(from_others.split_with_sizes(self.from_holders))
         ]
-        return [blocks[rank][:, columns] for _, rank, columns in self.homing.strips]
+        return [shards[rank][:, columns] for _, rank, columns in self.output_dist.strips]
 
 
 class _Arrival(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, pooled: Tensor, arrived: Tensor, trip: _Trip) -> tuple[Tensor, ...]:
-        ctx.trip = trip
+    def forward(ctx: Any, pooled: Tensor, arrived: Tensor, splits: _Splits) -> tuple[Tensor, ...]:
+        ctx.splits = splits
         # As views, they could not be changed in place.
-        return tuple(strip.detach() for strip in trip.strips_of(pooled, arrived))
+        return tuple(strip.detach() for strip in splits.strips_of(pooled, arrived))
 
     @staticmethod
     def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor, None, None]:
-        trip, device = ctx.trip, grads[0].device
-        of_pooled, leaving = _buffer(trip.pooled_shape, device), _buffer((sum(trip.from_holders),), device)
-        for grad, strip in zip(grads, trip.strips_of(of_pooled, leaving), strict=True):
+        splits, device = ctx.splits, grads[0].device
+        of_pooled, leaving = _buffer(splits.pooled_shape, device), _buffer((sum(splits.from_holders),), device)
+        for grad, strip in zip(grads, splits.strips_of(of_pooled, leaving), strict=True):
             # DDP averages the dense gradients over the ranks.
             torch.mul(grad.detach(), 1 / dist.get_world_size(), out=strip)
-        work = exchange(trip.for_others(of_pooled), leaving, trip.to_owners, trip.from_holders)
+        work = exchange(splits.for_others(of_pooled), leaving, splits.to_owners, splits.from_holders)
         # The next node only records this gradient, so it can travel until the step. Anomaly mode reads it at once.
         if torch.is_anomaly_enabled():
             work.wait()
         else:
-            trip.homing.gradients.expect(work)
+            splits.output_dist.gradients.expect(work)
         return of_pooled, None, None
 
 

@@ -8,14 +8,14 @@ import torch
 from torch import Tensor
 
 from lightning_rec.strategies.fused_optim.gradients import Gradients
-from lightning_rec.strategies.tables.jagged_ids import Bags, Source
+from lightning_rec.strategies.tables.jagged_ids import FeatureSpec, JaggedIds
 from lightning_rec.strategies.tables.kernels import Kernels, pools_by_mean
 from lightning_rec.strategies.tables.table import unguarded
 from lightning_rec.tbe.backends.native import NativeKernel
 from lightning_rec.tbe.rows import per_id
 from lightning_rec.tbe.spec import Feature, Layout, Lookup
 
-Used = set[Source] | None
+Used = set[FeatureSpec] | None
 """The features whose output got a gradient, filled in during backward. None stands for all."""
 
 
@@ -36,11 +36,11 @@ class _Recording(torch.autograd.Function):
 class ShardLookup:
     """One kernel call for those of some features whose tables this rank has a block of."""
 
-    def __init__(self, sources: Sequence[Source], pooled: bool, kernels: Kernels, gradients: Gradients) -> None:
+    def __init__(self, sources: Sequence[FeatureSpec], pooled: bool, kernels: Kernels, gradients: Gradients) -> None:
         rank, self._device = kernels.ranks.rank, kernels.ranks.device
         self._sources, self._pooled, self._gradients = sources, pooled, gradients
         self._tables = list(dict.fromkeys(source.table for source in sources))
-        self._held = [s for s in sources if any(block.rank == rank for block in s.table.placement.blocks)]
+        self._held = [s for s in sources if any(shard.rank == rank for shard in s.table.placement.shards)]
         self._layout = Layout([Feature(s.name, s.table.local, pools_by_mean(s)) for s in self._held], pooled)
         held_tables = list(dict.fromkeys(source.table for source in self._held))
         self._kernel = kernels.build(self._layout, held_tables) if held_tables else None
@@ -51,7 +51,7 @@ class ShardLookup:
     def checks_its_input(self) -> bool:
         return isinstance(self._kernel, NativeKernel)
 
-    def __call__(self, bags: Bags | int, used: Used) -> Tensor:
+    def __call__(self, bags: JaggedIds | int, used: Used) -> Tensor:
         """``bags`` is just the batch size on a rank that holds none of the tables."""
         for table in self._tables:
             table.follow_parameter()

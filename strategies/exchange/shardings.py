@@ -11,12 +11,12 @@ import torch
 from torch import Tensor, nn
 from torchrec import KeyedJaggedTensor
 
-from lightning_rec.strategies.exchange.input_dist import Outbound, Shipment
-from lightning_rec.strategies.exchange.output_dist import Homing
+from lightning_rec.strategies.exchange.input_dist import InputDist, PendingInputDist
+from lightning_rec.strategies.exchange.output_dist import OutputDist
 from lightning_rec.strategies.exchange.shard_lookup import ShardLookup, Used
 from lightning_rec.strategies.exchange.torchrec_dist import RoutedTable, make_router
 from lightning_rec.strategies.fused_optim.gradients import Gradients
-from lightning_rec.strategies.tables.jagged_ids import Bags, Source
+from lightning_rec.strategies.tables.jagged_ids import FeatureSpec, JaggedIds
 from lightning_rec.strategies.tables.kernels import Kernels
 from lightning_rec.strategies.tables.table import ShardedTable
 
@@ -28,10 +28,10 @@ class Piece(NamedTuple):
     values: Tensor
 
 
-class Route:
+class Sharding:
     checks_its_input = False
 
-    def start(self, bags: Bags) -> Any:
+    def start(self, bags: JaggedIds) -> Any:
         return None
 
     def send(self, started: Any) -> Any:
@@ -41,33 +41,33 @@ class Route:
         """What `compute` needs, and those of its parts that must be told which CUDA stream will use them."""
         return None, []
 
-    def compute(self, bags: Bags, received: Any, used: Used) -> Callable[[], list[Piece]]:
+    def compute(self, bags: JaggedIds, received: Any, used: Used) -> Callable[[], list[Piece]]:
         """Start the work, and return a function that waits for it."""
         raise NotImplementedError
 
 
-class LocalRoute(Route):
+class LocalSharding(Sharding):
     """For tables that this rank holds in full."""
 
-    def __init__(self, sources: Sequence[Source], pooled: bool, kernels: Kernels, gradients: Gradients) -> None:
+    def __init__(self, sources: Sequence[FeatureSpec], pooled: bool, kernels: Kernels, gradients: Gradients) -> None:
         self._lookup = ShardLookup(sources, pooled, kernels, gradients)
         self.checks_its_input = self._lookup.checks_its_input
 
-    def start(self, bags: Bags) -> Tensor:
+    def start(self, bags: JaggedIds) -> Tensor:
         return bags.offsets
 
-    def compute(self, bags: Bags, received: None, used: Used) -> Callable[[], list[Piece]]:
+    def compute(self, bags: JaggedIds, received: None, used: Used) -> Callable[[], list[Piece]]:
         pieces = [Piece(list(range(bags.features)), self._lookup(bags, used))]
         return lambda: pieces
 
 
-class OrdinaryRoute(Route):
+class UnfusedSharding(Sharding):
     """For the tables of a collection that stay ordinary parameters."""
 
-    def __init__(self, sources: Sequence[Source], pooled: bool) -> None:
+    def __init__(self, sources: Sequence[FeatureSpec], pooled: bool) -> None:
         self._modules, self._pooled = [source.table.module for source in sources], pooled
 
-    def compute(self, bags: Bags, received: None, used: Used) -> Callable[[], list[Piece]]:
+    def compute(self, bags: JaggedIds, received: None, used: Used) -> Callable[[], list[Piece]]:
         pieces = []
         for index, module in enumerate(self._modules):
             own = bags.select([index])
@@ -91,14 +91,16 @@ class _Receiver(nn.Module):
         count = len(features.keys())
         if not count:
             return self.lookup(features.stride(), self.used)
-        return self.lookup(Bags(features.values(), count, features.offsets(), features.weights_or_none()), self.used)
+        return self.lookup(
+            JaggedIds(features.values(), count, features.offsets(), features.weights_or_none()), self.used
+        )
 
 
-class ExchangeRoute(Route):
+class TorchRecSharding(Sharding):
     """For sharded tables of one kind, through TorchRec. The features of each table must be next to each other."""
 
     def __init__(
-        self, sources: Sequence[Source], pooled: bool, weighted: bool, kernels: Kernels, gradients: Gradients
+        self, sources: Sequence[FeatureSpec], pooled: bool, weighted: bool, kernels: Kernels, gradients: Gradients
     ) -> None:
         self._sources, self._device = sources, kernels.ranks.device
         self._keys = [str(index) for index in range(len(sources))]
@@ -112,7 +114,7 @@ class ExchangeRoute(Route):
         self._router = make_router(list(tables.values()), self._pooled, weighted, self._receiver, kernels.ranks)
         self._divides = any(source.mean and source.table.placement.splits_rows for source in sources)
 
-    def start(self, bags: Bags) -> tuple[Any, Any]:
+    def start(self, bags: JaggedIds) -> tuple[Any, Any]:
         offsets = bags.in_runs_of(1) if self._as_bags else bags.offsets
         features = KeyedJaggedTensor(
             self._keys, bags.ids, bags.weights, offsets.diff(), offsets, length_per_key=bags.counts
@@ -127,12 +129,12 @@ class ExchangeRoute(Route):
         received = [sent[0], sent[1].wait()]
         return received, received
 
-    def compute(self, bags: Bags, received: list[Any], used: Used) -> Callable[[], list[Piece]]:
+    def compute(self, bags: JaggedIds, received: list[Any], used: Used) -> Callable[[], list[Piece]]:
         self._receiver.used = used
         output = self._router.compute_and_output_dist(*received)
         return lambda: self._pieces(bags, output.wait())
 
-    def _pieces(self, bags: Bags, output: Any) -> list[Piece]:
+    def _pieces(self, bags: JaggedIds, output: Any) -> list[Piece]:
         if self._as_bags:
             counts = bags.counts
             return [Piece([int(key)], rows[: counts[int(key)]].contiguous()) for key, rows in output.to_dict().items()]
@@ -151,27 +153,33 @@ class ExchangeRoute(Route):
         return [Piece(order, values)]
 
 
-class TableWiseRoute(Route):
+class TableWiseSharding(Sharding):
     """For pooled table-wise tables, which most plans are made of. ``positions`` are their places in the lookup."""
 
-    def __init__(self, sources: Sequence[Source], positions: list[int], kernels: Kernels, gradients: Gradients) -> None:
-        holders = [source.table.placement.blocks[0].rank for source in sources]
-        self._outbound = Outbound(holders)
+    def __init__(
+        self, sources: Sequence[FeatureSpec], positions: list[int], kernels: Kernels, gradients: Gradients
+    ) -> None:
+        holders = [source.table.placement.shards[0].rank for source in sources]
+        self._input_dist = InputDist(holders)
         self._lookup = ShardLookup(sources, True, kernels, gradients)
-        self._homing = Homing(holders, [source.table.width for source in sources], positions, gradients)
+        self._output_dist = OutputDist(holders, [source.table.width for source in sources], positions, gradients)
 
-    def start(self, bags: Bags) -> Shipment:
-        return Shipment(self._outbound, bags)
+    def start(self, bags: JaggedIds) -> PendingInputDist:
+        return PendingInputDist(self._input_dist, bags)
 
-    def send(self, started: Shipment) -> Shipment:
+    def send(self, started: PendingInputDist) -> PendingInputDist:
         started.send()
         return started
 
-    def receive(self, sent: Shipment) -> tuple[Any, list[Any]]:
+    def receive(self, sent: PendingInputDist) -> tuple[Any, list[Any]]:
         arrived = sent.receive()
         return (arrived, sent.batches), arrived.tensors() if arrived else []
 
-    def compute(self, bags: Bags, received: tuple[Bags | None, list[int]], used: Used) -> Callable[[], list[Piece]]:
+    def compute(
+        self, bags: JaggedIds, received: tuple[JaggedIds | None, list[int]], used: Used
+    ) -> Callable[[], list[Piece]]:
         arrived, batches = received
-        wait = self._homing.start(self._lookup(arrived or sum(batches), used), batches)
-        return lambda: [Piece(strip.features, rows) for strip, rows in zip(self._homing.strips, wait(), strict=True)]
+        wait = self._output_dist.start(self._lookup(arrived or sum(batches), used), batches)
+        return lambda: [
+            Piece(strip.features, rows) for strip, rows in zip(self._output_dist.strips, wait(), strict=True)
+        ]

@@ -93,16 +93,16 @@ def make_router(tables: Sequence[RoutedTable], pooled: bool, weighted: bool, loo
 
 def _sharding(placement: Placement) -> ParameterSharding:
     shards = [
-        ShardMetadata([block.first_row, block.first_column], [block.rows, block.width], f"rank:{block.rank}/cpu")
-        for block in placement.blocks
+        ShardMetadata([shard.first_row, shard.first_column], [shard.rows, shard.width], f"rank:{shard.rank}/cpu")
+        for shard in placement.shards
     ]
-    holders = [block.rank for block in placement.blocks]
+    holders = [shard.rank for shard in placement.shards]
     return ParameterSharding(placement.kind, "fused", holders, EnumerableShardingSpec(shards))
 
 
 def _replace_reduce_scatter(output_dist: Any, tables: Sequence[RoutedTable], ranks: Ranks) -> None:
     kind = tables[0][2].kind
-    held = [(w, names) for _, w, placement, names in tables if any(b.rank == ranks.rank for b in placement.blocks)]
+    held = [(w, names) for _, w, placement, names in tables if any(b.rank == ranks.rank for b in placement.shards)]
     width = sum(width * len(names) for width, names in held)
     if kind == "row_wise":
         output_dist._dist = _SumByAllToAll(output_dist._pg, width, ranks.device)

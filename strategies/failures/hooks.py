@@ -14,7 +14,7 @@ from typing_extensions import override
 from lightning_rec._common.ranks import Ranks
 from lightning_rec._compat import lightning as _lightning
 from lightning_rec.strategies.failures.restarts import fresh_store
-from lightning_rec.strategies.failures.watchdog import Watch
+from lightning_rec.strategies.failures.watchdog import Watchdog
 
 
 @lru_cache(maxsize=1)
@@ -28,7 +28,7 @@ class WatchedStrategy(DDPStrategy):
     _ranks: Ranks
     _side: Ranks
     """The same ranks on a group that no step uses, so an exception never leaves half of an exchange on it."""
-    _watch: Watch | None = None
+    _watchdog: Watchdog | None = None
     _exception_handled = False
 
     @property
@@ -47,25 +47,25 @@ class WatchedStrategy(DDPStrategy):
 
     @override
     def setup_environment(self) -> None:
-        self._leave_watch()
-        self._watch, self._exception_handled = None, False
+        self._leave_watchdog()
+        self._watchdog, self._exception_handled = None, False
         super().setup_environment()
         if self.world_size > 1:
             trainer = self._module.trainer
             group = _side_group(dist.group.WORLD, _lightning.process_group_timeout(self))
             self._side = replace(self._ranks, control=group)
-            self._watch = Watch(self._side, lambda: trainer.interrupted)
+            self._watchdog = Watchdog(self._side, lambda: trainer.interrupted)
 
     @property
     def _in_exception_hooks(self) -> bool:
-        return self._watch is not None and not self._exception_handled and self._module.trainer.interrupted
+        return self._watchdog is not None and not self._exception_handled and self._module.trainer.interrupted
 
     def _all_ranks_are_here(self) -> bool:
-        if self._watch is None:
+        if self._watchdog is None:
             return True
         if self._in_exception_hooks:
-            return self._watch.all_raised(sys.exception())
-        return self._watch.standing.breach is None
+            return self._watchdog.all_raised(sys.exception())
+        return self._watchdog.status.failure is None
 
     @override
     def barrier(self, *args: Any, **kwargs: Any) -> None:
@@ -85,18 +85,18 @@ class WatchedStrategy(DDPStrategy):
     def on_exception(self, exception: BaseException) -> None:
         super().on_exception(exception)
         self._exception_handled = True
-        if self._watch is not None and not self._watch.all_raised(exception):
-            breach = self._watch.standing.breach
-            if breach and not breach.startswith(f"Rank {self.global_rank} "):
-                exception.add_note(breach)
+        if self._watchdog is not None and not self._watchdog.all_raised(exception):
+            failure = self._watchdog.status.failure
+            if failure and not failure.startswith(f"Rank {self.global_rank} "):
+                exception.add_note(failure)
 
     @override
     def teardown(self) -> None:
         try:
             super().teardown()
         finally:
-            self._leave_watch()
+            self._leave_watchdog()
 
-    def _leave_watch(self) -> None:
-        if self._watch is not None:
-            self._watch.leave()
+    def _leave_watchdog(self) -> None:
+        if self._watchdog is not None:
+            self._watchdog.leave()

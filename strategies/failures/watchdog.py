@@ -34,13 +34,13 @@ class _Report(NamedTuple):
     cause: str
 
 
-class _Standing(NamedTuple):
+class JobStatus(NamedTuple):
     all_raised: bool = False
     all_left: bool = False
-    breach: str | None = None
+    failure: str | None = None
 
 
-class Watch:
+class Watchdog:
     """Lasts for one Trainer call. If some ranks fail and others do not, it ends the others' processes."""
 
     def __init__(self, ranks: Ranks, has_raised: Callable[[], bool]) -> None:
@@ -48,7 +48,7 @@ class Watch:
         self._cause = "an exception, and is still in its on_exception hooks"
         self._first_failure: tuple[float, int] | None = None
         self._left, self._decided = threading.Event(), threading.Event()
-        self.standing = _Standing()
+        self.status = JobStatus()
         self._thread = threading.Thread(target=self._run, name="rec_sharded watch", daemon=True)
         self._thread.start()
         # A thread that is still inside gloo when the interpreter ends aborts the process.
@@ -59,7 +59,7 @@ class Watch:
         if error is not None:
             self._cause = f"{type(error).__name__}: {error}".removesuffix(": ")
         self._decided.wait()
-        return self.standing.all_raised and self.standing.breach is None
+        return self.status.all_raised and self.status.failure is None
 
     def leave(self) -> None:
         """Returns when every rank has left, or the run is broken."""
@@ -69,40 +69,40 @@ class Watch:
 
     def _run(self) -> None:
         try:
-            while not (self.standing.all_left or self.standing.breach):
+            while not (self.status.all_left or self.status.failure):
                 self._left.wait(_INTERVAL)
                 report = _Report(self._has_raised(), self._left.is_set(), self._cause)
-                self.standing = self._collect(report) if self._ranks.rank == 0 else self._ask(report)
-                if self.standing.all_raised:
+                self.status = self._collect(report) if self._ranks.rank == 0 else self._ask(report)
+                if self.status.all_raised:
                     self._decided.set()
         finally:
             self._decided.set()
-        if self.standing.breach:
-            print(f"[rank {self._ranks.rank}] The run is ending. {self.standing.breach}", file=sys.stderr, flush=True)
+        if self.status.failure:
+            print(f"[rank {self._ranks.rank}] The run is ending. {self.status.failure}", file=sys.stderr, flush=True)
             if not self._left.wait(_TO_NOTICE) and not (self._has_raised() and self._left.wait(_TO_CLEAN_UP)):
                 # No exception can reach a thread that is blocked in a collective.
                 os._exit(1)
 
-    def _ask(self, report: _Report) -> _Standing:
+    def _ask(self, report: _Report) -> JobStatus:
         self._send(report, 0)
-        return self._receive(0) or _Standing(breach=_lost(0))
+        return self._receive(0) or JobStatus(failure=_lost(0))
 
-    def _collect(self, own: _Report) -> _Standing:
+    def _collect(self, own: _Report) -> JobStatus:
         others = range(1, self._ranks.size)
-        standing = self._judge([own, *map(self._receive, others)])
+        status = self._judge([own, *map(self._receive, others)])
         for rank in others:
-            self._send(standing, rank)
-        return standing
+            self._send(status, rank)
+        return status
 
-    def _judge(self, reports: list[Any]) -> _Standing:
+    def _judge(self, reports: list[Any]) -> JobStatus:
         if None in reports:
-            return _Standing(breach=_lost(reports.index(None)))
+            return JobStatus(failure=_lost(reports.index(None)))
         raised, all_left = [report.raised for report in reports], all(report.left for report in reports)
         if any(raised) and not all(raised):
             since, rank = self._first_failure = self._first_failure or (time.monotonic(), raised.index(True))
             if time.monotonic() - since > _TO_FOLLOW:
-                return _Standing(breach=f"Rank {rank} raised {reports[rank].cause}")
-        return _Standing(all(raised), all_left)
+                return JobStatus(failure=f"Rank {rank} raised {reports[rank].cause}")
+        return JobStatus(all(raised), all_left)
 
     def _send(self, message: object, rank: int) -> None:
         # The next `_receive` from that rank reports it.

@@ -112,13 +112,13 @@ class Gradients:
         if self._ranks.size > 1:
             dist.all_reduce(total)
         for table, own, summed in zip(tables, squares, total, strict=True):
-            self._squares[table] = own if table.whole else summed
+            self._squares[table] = own if table.replicated else summed
 
     def _norm_of_rows(self, table: ShardedTable, order: float) -> Tensor:
         sizes = torch.nn.functional.pad(sum_per_row(self._gradients[table])[1].flatten(), (0, 1)).abs().double()
         largest = order == math.inf
         total = sizes.max() if largest else sizes.pow(order).sum()
-        if not table.whole:
+        if not table.replicated:
             dist.all_reduce(total, dist.ReduceOp.MAX if largest else dist.ReduceOp.SUM)
         return (total if largest else total.pow(1 / order)).float()
 

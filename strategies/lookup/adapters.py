@@ -9,51 +9,51 @@ from torchrec import EmbeddingBagCollection, JaggedTensor, KeyedJaggedTensor, Ke
 from torchrec.modules.embedding_modules import get_embedding_names_by_table
 
 from lightning_rec.strategies.lookup.keyed_tensor import keyed_tensor
-from lightning_rec.strategies.lookup.plan import Form
+from lightning_rec.strategies.lookup.plan import LookupSpec
 from lightning_rec.strategies.tables.discovery import TableCollection, members
-from lightning_rec.strategies.tables.jagged_ids import Bags, Source, as_ids
+from lightning_rec.strategies.tables.jagged_ids import FeatureSpec, JaggedIds, as_ids
 from lightning_rec.strategies.tables.table import ShardedTable
 
 
-class Site:
+class ModuleAdapter:
     """A module that looks ids up."""
 
     name: str
-    form: Form
+    spec: LookupSpec
     """That of a usual call."""
-    together = False
+    concatenated = False
     """Whether `output` takes one tensor for all features, or one for each."""
     joinable = False
     """Whether calls gain from being joined with those of other modules."""
 
-    def read(self, *args: Any) -> tuple[Form, Bags]:
+    def read(self, *args: Any) -> tuple[LookupSpec, JaggedIds]:
         raise NotImplementedError
 
     def output(self, embeddings: Any, *args: Any) -> Any:
         raise NotImplementedError
 
 
-class CollectionSite(Site):
+class CollectionAdapter(ModuleAdapter):
     """An ``EmbeddingBagCollection`` or an ``EmbeddingCollection``."""
 
     def __init__(self, name: str, collection: TableCollection, tables: Sequence[ShardedTable]) -> None:
         configs = [config for config, _ in members(collection)]
         self.name = name
-        self.together = isinstance(collection, EmbeddingBagCollection)
+        self.concatenated = isinstance(collection, EmbeddingBagCollection)
         sources = tuple(
-            Source(feature, table, getattr(table.module, "mode", None) == "mean")
+            FeatureSpec(feature, table, getattr(table.module, "mode", None) == "mean")
             for config, table in zip(configs, tables, strict=True)
             for feature in config.feature_names
         )
-        self.form = Form(sources, self.together, self.together and collection.is_weighted())
-        if self.form.weighted:
+        self.spec = LookupSpec(sources, self.concatenated, self.concatenated and collection.is_weighted())
+        if self.spec.weighted:
             _refuse_weighted_mean(sources)
         self._features = [source.name for source in sources]
         self._widths = [source.table.width for source in sources]
         self._outputs = [output for outputs in get_embedding_names_by_table(configs) for output in outputs]
-        self._with_ids = not self.together and collection.need_indices()
+        self._with_ids = not self.concatenated and collection.need_indices()
 
-    def read(self, features: KeyedJaggedTensor) -> tuple[Form, Bags]:
+    def read(self, features: KeyedJaggedTensor) -> tuple[LookupSpec, JaggedIds]:
         if not isinstance(features, KeyedJaggedTensor):
             raise TypeError(
                 f"'{self.name}' got a {type(features).__name__}. Give it a KeyedJaggedTensor, such as "
@@ -66,7 +66,7 @@ class CollectionSite(Site):
             )
         keys = features.keys()
         positions = None if keys == self._features else self._positions(keys)
-        bags = Bags(as_ids(features.values(), keys), len(keys), features.offsets().long(), self._weights(features))
+        bags = JaggedIds(as_ids(features.values(), keys), len(keys), features.offsets().long(), self._weights(features))
         if (len(bags.offsets) - 1) % len(keys):
             raise ValueError(
                 f"'{self.name}' got {len(bags.offsets) - 1} lengths for {len(keys)} features. Give every feature one "
@@ -75,7 +75,7 @@ class CollectionSite(Site):
         if positions is not None:
             bags.check_lengths(keys)
             bags = bags.select(positions)
-        return self.form, bags
+        return self.spec, bags
 
     def _positions(self, keys: list[str]) -> list[int]:
         position_of = {key: position for position, key in enumerate(keys)}
@@ -88,7 +88,7 @@ class CollectionSite(Site):
         return [position_of[feature] for feature in self._features]
 
     def _weights(self, features: KeyedJaggedTensor) -> Tensor | None:
-        if not self.form.weighted:
+        if not self.spec.weighted:
             return None
         weights = features.weights_or_none()
         if weights is None:
@@ -99,7 +99,7 @@ class CollectionSite(Site):
         return _as_weights(weights, features.values(), self.name)
 
     def output(self, embeddings: Any, features: KeyedJaggedTensor) -> KeyedTensor | dict[str, JaggedTensor]:
-        if self.together:
+        if self.concatenated:
             return keyed_tensor(self._outputs, self._widths, embeddings)
         keys = features.keys()
         lengths = dict(zip(keys, features.lengths().view(len(keys), -1), strict=True))
@@ -109,45 +109,47 @@ class CollectionSite(Site):
         }
 
 
-class EmbeddingSite(Site):
+class EmbeddingAdapter(ModuleAdapter):
     """An ``nn.Embedding``."""
 
     joinable = True
 
     def __init__(self, table: ShardedTable) -> None:
         self.name, self._table = table.name, table
-        self.form = Form((Source(table.name, table),), pooled=False)
+        self.spec = LookupSpec((FeatureSpec(table.name, table),), pooled=False)
 
-    def read(self, input: Tensor) -> tuple[Form, Bags]:
-        return self.form, Bags(as_ids(input, [self.name]), 1, bounds=[0, input.numel()])
+    def read(self, input: Tensor) -> tuple[LookupSpec, JaggedIds]:
+        return self.spec, JaggedIds(as_ids(input, [self.name]), 1, bounds=[0, input.numel()])
 
     def output(self, embeddings: list[Tensor], input: Tensor) -> Tensor:
         rows = embeddings[0] if input.dim() == 1 else embeddings[0].view(*input.shape, self._table.width)
         return rows.to(self._table.dtype)
 
 
-class EmbeddingBagSite(Site):
+class EmbeddingBagAdapter(ModuleAdapter):
     """An ``nn.EmbeddingBag``."""
 
     joinable = True
 
     def __init__(self, table: ShardedTable, module: nn.EmbeddingBag) -> None:
         self.name, self._table, self._module = table.name, table, module
-        self.form = Form((Source(table.name, table, module.mode == "mean"),), pooled=True)
+        self.spec = LookupSpec((FeatureSpec(table.name, table, module.mode == "mean"),), pooled=True)
 
-    def read(self, input: Tensor, offsets: Tensor | None, weights: Tensor | None) -> tuple[Form, Bags]:
-        ids, form = as_ids(input, [self.name]), self.form
+    def read(self, input: Tensor, offsets: Tensor | None, weights: Tensor | None) -> tuple[LookupSpec, JaggedIds]:
+        ids, spec = as_ids(input, [self.name]), self.spec
         if weights is not None:
-            _refuse_weighted_mean(form.sources)
-            form, weights = form._replace(weighted=True), _as_weights(weights, input, self.name)
-        bags = Bags(ids, 1, self._all_offsets(input, offsets), weights, [0, len(ids)])
+            _refuse_weighted_mean(spec.sources)
+            spec, weights = spec._replace(weighted=True), _as_weights(weights, input, self.name)
+        bags = JaggedIds(ids, 1, self._all_offsets(input, offsets), weights, [0, len(ids)])
         if self._module.padding_idx is None:
-            return form, bags
+            return spec, bags
         bags.check_lengths([self.name])
         kept = ids != self._module.padding_idx
         kept_before = nn.functional.pad(kept.cumsum(0), (1, 0))
         ids = ids[kept]
-        return form, Bags(ids, 1, kept_before[bags.offsets], None if weights is None else weights[kept], [0, len(ids)])
+        return spec, JaggedIds(
+            ids, 1, kept_before[bags.offsets], None if weights is None else weights[kept], [0, len(ids)]
+        )
 
     def _all_offsets(self, input: Tensor, offsets: Tensor | None) -> Tensor:
         if input.dim() == 2 and offsets is None:
@@ -173,7 +175,7 @@ def _as_weights(weights: Tensor, ids: Tensor, name: str) -> Tensor:
     return weights.reshape(-1).float().contiguous()
 
 
-def _refuse_weighted_mean(sources: Sequence[Source]) -> None:
+def _refuse_weighted_mean(sources: Sequence[FeatureSpec]) -> None:
     for source in sources:
         if source.mean:
             raise ValueError(

@@ -12,7 +12,7 @@ import torch
 from torch import Tensor, nn
 from torchrec import EmbeddingBagCollection, EmbeddingCollection, KeyedJaggedTensor
 
-from lightning_rec.strategies.lookup.adapters import Site
+from lightning_rec.strategies.lookup.adapters import ModuleAdapter
 from lightning_rec.strategies.lookup.dispatcher import Dispatcher
 from lightning_rec.strategies.tables.table import ShardedTable
 
@@ -20,7 +20,7 @@ from lightning_rec.strategies.tables.table import ShardedTable
 @dataclass
 class Attachment:
     plain_class: type[nn.Module]
-    site: Site
+    adapter: ModuleAdapter
     dispatcher: Dispatcher
     table: ShardedTable | None = None
 
@@ -31,12 +31,12 @@ class _Sharded(nn.Module):
     # A lookup's sizes change with every batch, so compiling it would mean compiling at every step.
     @torch.compiler.disable  # type: ignore[untyped-decorator]
     def _look_up(self, *args: Any) -> Any:
-        return self._rec.dispatcher.call(self._rec.site, *args)
+        return self._rec.dispatcher.call(self._rec.adapter, *args)
 
     def __reduce_ex__(self, protocol: Any) -> tuple[Any, ...]:
         """A copy or a pickle is of the plain module."""
-        for _, table, _ in self._rec.site.form.sources:
-            if not table.whole:
+        for _, table, _ in self._rec.adapter.spec.sources:
+            if not table.replicated:
                 raise TypeError(
                     f"Table '{table.name}' is sharded over several ranks, so the model cannot be copied or pickled. "
                     "Use trainer.save_checkpoint() or state_dict()."
@@ -53,7 +53,7 @@ class _ShardedTableModule(_Sharded):
     def _save_to_state_dict(self, destination: dict[str, Any], prefix: str, keep_vars: bool) -> None:
         table = self._rec.table
         assert table is not None
-        if table.whole:
+        if table.replicated:
             super()._save_to_state_dict(destination, prefix, keep_vars)
         else:
             destination[f"{prefix}weight"] = table.describe(table.local.weight)
@@ -61,7 +61,7 @@ class _ShardedTableModule(_Sharded):
     def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *args: Any) -> None:
         table, key = self._rec.table, f"{prefix}weight"
         assert table is not None
-        if table.whole:
+        if table.replicated:
             return super()._load_from_state_dict(state_dict, prefix, *args)
         _, _, missing_keys, _, errors = args
         if key not in state_dict:
@@ -117,10 +117,12 @@ def attachment_of(module: nn.Module) -> Attachment | None:
     return module._rec if isinstance(module, _Sharded) else None
 
 
-def attach(module: nn.Module, site: Site, dispatcher: Dispatcher, table: ShardedTable | None = None) -> None:
+def attach(
+    module: nn.Module, adapter: ModuleAdapter, dispatcher: Dispatcher, table: ShardedTable | None = None
+) -> None:
     detach(module)
     plain: type = type(module)
-    vars(module)["_rec"] = Attachment(plain, site, dispatcher, table)
+    vars(module)["_rec"] = Attachment(plain, adapter, dispatcher, table)
     module.__class__ = _sharded_class(plain)
 
 

@@ -47,10 +47,10 @@ class _PipelinedFetcher:
         loop, trainer = self._loop, self._loop.trainer
         more_steps = loop.max_steps == -1 or loop.global_step + 1 < loop.max_steps
         signals = cast(_Signals, trainer._signal_connector)
-        fetched, verdict = self._pipeline.next(self._fetch, signals.pending, more_steps)
-        if verdict.interrupted:
+        fetched, status = self._pipeline.next(self._fetch, signals.pending, more_steps)
+        if status.interrupted:
             signals.act_together()
-        self.done = fetched is None or verdict.last
+        self.done = fetched is None or status.last
         loop.loader_state = None if fetched is None or self.done else fetched.loader_state
         if fetched is None:
             raise StopIteration
@@ -162,10 +162,10 @@ class _Serving:
 
     def _serve(self, loader: float = math.inf, terminated: bool = False) -> float:
         """Say that this rank has ended that loader, and wait until each has ended one. Returns the earliest."""
-        sharding = _strategy(self.trainer)._sharding
-        assert sharding is not None
-        sharding.dispatcher.serve_until_all_finish()
-        everyones = sharding.ranks.gather((loader, terminated))
+        sharded = _strategy(self.trainer)._sharded
+        assert sharded is not None
+        sharded.dispatcher.serve_until_all_finish()
+        everyones = sharded.ranks.gather((loader, terminated))
         if any(terminated for _, terminated in everyones):
             raise SIGTERMException
         return min(loader for loader, _ in everyones)

@@ -18,7 +18,7 @@ from torch.profiler import record_function
 
 from lightning_rec.strategies.lookup.dispatcher import OUT_OF_STEP, Dispatcher
 from lightning_rec.strategies.pipeline.batch_parts import Leaf, Path, leaves
-from lightning_rec.strategies.pipeline.prefetch import Learner, Prefetch, Recipe
+from lightning_rec.strategies.pipeline.prefetch import LookupTrace, LookupTracer, Prefetch
 
 _NEXT_BATCH = -1
 
@@ -32,7 +32,7 @@ class Fetched(NamedTuple):
     """The loaders' state when this was the newest batch that they had given."""
 
 
-class Verdict(NamedTuple):
+class BatchStatus(NamedTuple):
     """What holds on any rank."""
 
     failed: bool
@@ -45,10 +45,12 @@ class Verdict(NamedTuple):
     goes_on: bool
 
 
-class Upcoming:
+class InFlightBatch:
     """One batch on its way to its step. An error is kept until that step, where it would have come unpipelined."""
 
-    def __init__(self, dispatcher: Dispatcher, recipe: Recipe, fetch: Callable[[], Fetched], interrupted: bool) -> None:
+    def __init__(
+        self, dispatcher: Dispatcher, trace: LookupTrace, fetch: Callable[[], Fetched], interrupted: bool
+    ) -> None:
         self.fetched: Fetched | None = None
         self.error: Exception | None = None
         self.prefetch: Prefetch | None = None
@@ -56,24 +58,24 @@ class Upcoming:
         try:
             self.fetched = fetch()
             self.leaves = dict(leaves(self.fetched.batch))
-            self.prefetch = Prefetch(dispatcher, recipe, self.leaves)
+            self.prefetch = Prefetch(dispatcher, trace, self.leaves)
         except StopIteration:
             pass
         except Exception as error:
             self.error = error
         fetched, complete = self.fetched, self.prefetch is not None and self.prefetch.complete
         last = fetched is not None and fetched.last
-        own = Verdict(
+        own = BatchStatus(
             self.error is not None, fetched is None, True, last, not complete, interrupted, bool(fetched) and not last
         )
-        self._ballot = dispatcher.ranks.vote(_NEXT_BATCH, *own)
+        self._all_reduce = dispatcher.ranks.vote(_NEXT_BATCH, *own)
         self.moves = self._exchange()
 
     def _exchange(self) -> Iterator[None]:
-        if not self._ballot.unanimous():
+        if not self._all_reduce.unanimous():
             raise RuntimeError(OUT_OF_STEP)
-        self.verdict = Verdict(*self._ballot.flags())
-        if self.prefetch is None or self.verdict.reshaped or self.verdict.failed:
+        self.status = BatchStatus(*self._all_reduce.flags())
+        if self.prefetch is None or self.status.reshaped or self.status.failed:
             self.prefetch = None
             return
         with record_function("rec_sharded: exchange sizes"):
@@ -92,37 +94,39 @@ class Pipeline:
         self._dispatcher, self._ranks, self._look_ahead = dispatcher, dispatcher.ranks, look_ahead
         device = dispatcher.ranks.device
         self._stream = torch.cuda.Stream(device, priority=-1) if look_ahead and device.type == "cuda" else None
-        self._recipe: Recipe | None = None
-        self._learner: Learner | None = None
+        self._trace: LookupTrace | None = None
+        self._tracer: LookupTracer | None = None
         self._step_draws = False
-        self._current: Upcoming | None = None
-        self._upcoming: Upcoming | None = None
+        self._current: InFlightBatch | None = None
+        self._upcoming: InFlightBatch | None = None
         self._warned = False
 
-    def next(self, fetch: Callable[[], Fetched], interrupted: bool, more_steps: bool) -> tuple[Fetched | None, Verdict]:
+    def next(
+        self, fetch: Callable[[], Fetched], interrupted: bool, more_steps: bool
+    ) -> tuple[Fetched | None, BatchStatus]:
         """The batch of the step that starts now, or None if some rank has run out."""
         current, self._upcoming = self._upcoming or self._prepare_now(fetch, interrupted), None
         self._hand_over(current)
-        verdict = current.verdict
-        if verdict.failed:
+        status = current.status
+        if status.failed:
             self._ranks.raise_together(current.error)
-        if verdict.exhausted or verdict.last:
-            if not self._warned and (verdict.goes_on or (verdict.exhausted and verdict.last)):
+        if status.exhausted or status.last:
+            if not self._warned and (status.goes_on or (status.exhausted and status.last)):
                 self._warned = True
                 warn_uneven()
-        elif self._look_ahead and more_steps and self._recipe is not None and not verdict.interrupted:
+        elif self._look_ahead and more_steps and self._trace is not None and not status.interrupted:
             with self._aside(), record_function("rec_sharded: fetch and check"):
-                self._upcoming = Upcoming(self._dispatcher, self._recipe, fetch, interrupted)
+                self._upcoming = InFlightBatch(self._dispatcher, self._trace, fetch, interrupted)
         self._current = current
-        return None if verdict.exhausted else current.fetched, verdict
+        return None if status.exhausted else current.fetched, status
 
     @contextmanager
     def step(self) -> Iterator[None]:
         """Within this, the model's lookups use what was prepared for the current batch. The first step is watched."""
         current, self._current = self._current, None
-        learning = current is not None and self._recipe is None
+        learning = current is not None and self._trace is None
         if current is not None and learning:
-            self._dispatcher.prefetched = self._learner = Learner(self._dispatcher, current.leaves)
+            self._dispatcher.prefetched = self._tracer = LookupTracer(self._dispatcher, current.leaves)
             random_state = torch.get_rng_state()
         elif current is not None and current.prefetch is not None:
             self._dispatcher.prefetched, current.prefetch.after_lookup = (current.prefetch, self._exchange_sizes)
@@ -145,21 +149,21 @@ class Pipeline:
         self._current = self._upcoming = None
 
     def _exchange_sizes(self) -> None:
-        if self._upcoming is not None and not hasattr(self._upcoming, "verdict"):
+        if self._upcoming is not None and not hasattr(self._upcoming, "status"):
             with self._aside():
                 next(self._upcoming.moves, None)
 
-    def _prepare_now(self, fetch: Callable[[], Fetched], interrupted: bool) -> Upcoming:
-        learner, self._learner = self._learner, None
-        if learner is not None:
-            self._recipe = learner.recipe()
+    def _prepare_now(self, fetch: Callable[[], Fetched], interrupted: bool) -> InFlightBatch:
+        tracer, self._tracer = self._tracer, None
+        if tracer is not None:
+            self._trace = tracer.trace()
         if self._stream is not None:
             # Transfer hooks may read what earlier work, such as loading a checkpoint, is still writing.
             self._stream.wait_stream(torch.cuda.current_stream())
         with self._aside(), record_function("rec_sharded: fetch and check"):
             random_state = torch.get_rng_state()
-            upcoming = Upcoming(self._dispatcher, self._recipe or [], fetch, interrupted)
-        if learner is None or not self._look_ahead:
+            upcoming = InFlightBatch(self._dispatcher, self._trace or [], fetch, interrupted)
+        if tracer is None or not self._look_ahead:
             return upcoming
         if any(self._ranks.gather(self._step_draws and not torch.equal(random_state, torch.get_rng_state()))):
             self._look_ahead = False
@@ -170,7 +174,7 @@ class Pipeline:
             )
         return upcoming
 
-    def _hand_over(self, current: Upcoming) -> None:
+    def _hand_over(self, current: InFlightBatch) -> None:
         with self._aside():
             for _ in current.moves:
                 pass

@@ -20,7 +20,7 @@ from torchrec.distributed.planner.types import PlannerError
 from lightning_rec._common.ranks import Ranks
 from lightning_rec._compat.torchrec import declare_optimizer_state
 from lightning_rec.strategies.fused_optim.rules import STATE_NAMES, state_width
-from lightning_rec.strategies.tables.placement import KINDS, Block, Kind, Placement
+from lightning_rec.strategies.tables.placement import KINDS, Kind, Placement, ShardSpec
 from lightning_rec.strategies.tables.table import ShardedTable
 from lightning_rec.tbe.spec import Rule
 
@@ -30,20 +30,20 @@ _CGROUP_LIMITS = ("/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.lim
 
 
 @dataclass(frozen=True)
-class Need:
+class TableConstraints:
     """What the plan must allow for one table."""
 
     table: ShardedTable
     kinds: tuple[Kind, ...]
     rules: tuple[Rule, ...] = ()
-    ordinary: str | None = None
+    unfused: str | None = None
     """Why the table stays an ordinary parameter, which has a gradient of its own size."""
     column_multiple: int = 1
 
-    def bytes_in(self, block: Block) -> int:
-        weight = block.width * self.table.dtype.itemsize
-        state = 4 * sum(len(STATE_NAMES[rule]) * state_width(rule, block.width) for rule in self.rules)
-        return block.rows * (weight + state + (weight if self.ordinary and self.rules else 0))
+    def bytes_in(self, shard: ShardSpec) -> int:
+        weight = shard.width * self.table.dtype.itemsize
+        state = 4 * sum(len(STATE_NAMES[rule]) * state_width(rule, shard.width) for rule in self.rules)
+        return shard.rows * (weight + state + (weight if self.unfused and self.rules else 0))
 
     def column_shards(self, ranks: int) -> int:
         """As many blocks of equal width as there can be."""
@@ -68,7 +68,7 @@ def format_bytes(count: float) -> str:
     return f"{count:.1f} TiB"
 
 
-def plan(needs: Sequence[Need], ranks: Ranks) -> dict[ShardedTable, Placement]:
+def plan(needs: Sequence[TableConstraints], ranks: Ranks) -> dict[ShardedTable, Placement]:
     """Place every table, before any is allocated. Collective: every rank gets the plan, or the error."""
     memory = int(_USABLE * min(ranks.gather(memory_of(ranks.device))))
 
@@ -80,7 +80,7 @@ def plan(needs: Sequence[Need], ranks: Ranks) -> dict[ShardedTable, Placement]:
     return dict(zip((need.table for need in needs), ranks.from_first(decide), strict=True))
 
 
-def _search(needs: Sequence[Need], ranks: Ranks, memory: int) -> list[Placement]:
+def _search(needs: Sequence[TableConstraints], ranks: Ranks, memory: int) -> list[Placement]:
     if ranks.size > 1 and needs:
         # Ranks on the CPU draw on one pool, so one may take more than its share if there is no other way.
         share = memory // ranks.per_node
@@ -100,12 +100,12 @@ def _search(needs: Sequence[Need], ranks: Ranks, memory: int) -> list[Placement]
     ]
 
 
-def _with_rows_together(need: Need) -> Need:
+def _with_rows_together(need: TableConstraints) -> TableConstraints:
     """The planner takes splitting rows for cheap, but over gloo every rank then sends a sum for every sample."""
     return replace(need, kinds=tuple(kind for kind in need.kinds if not kind.endswith("row_wise")) or need.kinds)
 
 
-def _in_runs(needs: Sequence[Need], chosen: list[tuple[Kind, int]]) -> list[tuple[Kind, int]]:
+def _in_runs(needs: Sequence[TableConstraints], chosen: list[tuple[Kind, int]]) -> list[tuple[Kind, int]]:
     """Trade ranks among table-wise tables of one size, so that neighbours share a rank and travel as one strip."""
     alike: dict[Hashable, list[int]] = defaultdict(list)
     for index, (need, (kind, _)) in enumerate(zip(needs, chosen, strict=True)):
@@ -130,7 +130,7 @@ def _no_warnings() -> Iterator[None]:
         logging.disable(before)
 
 
-def _place(need: Need, kind: Kind, first: int, ranks: Ranks) -> Placement:
+def _place(need: TableConstraints, kind: Kind, first: int, ranks: Ranks) -> Placement:
     node = first - first % ranks.per_node
     holders = {
         "table_wise": [first],
@@ -150,7 +150,7 @@ class _Sharder(EmbeddingBagCollectionSharder):  # type: ignore[misc]
         return ["dense" if sharding_type == "data_parallel" else "fused"]
 
 
-def _ask_torchrec(needs: Sequence[Need], ranks: Ranks, capacity: int) -> list[tuple[Kind, int]]:
+def _ask_torchrec(needs: Sequence[TableConstraints], ranks: Ranks, capacity: int) -> list[tuple[Kind, int]]:
     """Each table's kind and first rank. The planner sees all tables as one collection, so it balances them all."""
     configs, constraints = [], {}
     for index, need in enumerate(needs):
@@ -174,11 +174,11 @@ def _ask_torchrec(needs: Sequence[Need], ranks: Ranks, capacity: int) -> list[tu
     return [(chosen[config.name].sharding_type, chosen[config.name].ranks[0]) for config in configs]
 
 
-def _require_fit(needs: Sequence[Need], placements: Sequence[Placement], ranks: Ranks, memory: int) -> None:
+def _require_fit(needs: Sequence[TableConstraints], placements: Sequence[Placement], ranks: Ranks, memory: int) -> None:
     sharing = 1 if ranks.device.type == "cuda" else ranks.per_node
     for first in range(0, ranks.size, sharing):
         sizes = {
-            need: sum(need.bytes_in(placement.block_of(rank)) for rank in range(first, first + sharing))
+            need: sum(need.bytes_in(placement.shard_of(rank)) for rank in range(first, first + sharing))
             for need, placement in zip(needs, placements, strict=True)
         }
         if sum(sizes.values()) <= memory:
@@ -186,8 +186,8 @@ def _require_fit(needs: Sequence[Need], placements: Sequence[Placement], ranks: 
         largest = max(sizes, key=sizes.__getitem__)
         where = f"the GPU of rank {first}" if ranks.device.type == "cuda" else f"the host of rank {first}"
         remedy = (
-            f"It is not fused ({largest.ordinary}), so every rank holds all of it and its gradient: change that."
-            if largest.ordinary
+            f"It is not fused ({largest.unfused}), so every rank holds all of it and its gradient: change that."
+            if largest.unfused
             else "Add memory, nodes or GPUs, leave `sharding` at 'auto', store the tables in fp16, or use "
             "RowWiseAdagrad, whose state is small."
         )

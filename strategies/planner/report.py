@@ -7,7 +7,7 @@ from tabulate import tabulate
 
 from lightning_rec._common.ranks import Ranks
 from lightning_rec.strategies.fused_optim.rules import leaves_other_rows_alone
-from lightning_rec.strategies.planner.planner import Need, format_bytes
+from lightning_rec.strategies.planner.planner import TableConstraints, format_bytes
 from lightning_rec.strategies.tables.placement import Placement
 from lightning_rec.tbe.backends.choice import Choice
 from lightning_rec.tbe.spec import Step
@@ -18,10 +18,10 @@ _LOOKED_UP_ROWS = (
 )
 
 
-class Row(NamedTuple):
+class PlanEntry(NamedTuple):
     """All that has been decided for one table."""
 
-    need: Need
+    need: TableConstraints
     placement: Placement
     kernel: Choice | None
     """None for an ordinary parameter."""
@@ -29,7 +29,7 @@ class Row(NamedTuple):
     steps: list[Step]
 
 
-def describe_plan(rows: Sequence[Row], ranks: Ranks) -> str:
+def describe_plan(rows: Sequence[PlanEntry], ranks: Ranks) -> str:
     heading = f"Embedding tables on {ranks.size} {ranks.device.type} rank{'s' if ranks.size > 1 else ''}"
     if not rows:
         return f"{heading}: the model has none."
@@ -45,9 +45,9 @@ def describe_plan(rows: Sequence[Row], ranks: Ranks) -> str:
     return "\n".join([f"{heading} (memory includes optimizer state):", table, *([_LOOKED_UP_ROWS] if lazy else [])])
 
 
-def _cells(row: Row) -> dict[str, str]:
+def _cells(row: PlanEntry) -> dict[str, str]:
     need, placement, kernel, optimizers, _ = row
-    holders = [block.rank for block in placement.blocks]
+    holders = [shard.rank for shard in placement.shards]
     unbroken = len(holders) > 2 and holders == list(range(holders[0], holders[-1] + 1))
     return {
         "Table": need.table.name,
@@ -56,8 +56,8 @@ def _cells(row: Row) -> dict[str, str]:
         "Type": str(need.table.dtype).removeprefix("torch."),
         "Kind": placement.kind,
         "Ranks": f"{holders[0]}-{holders[-1]}" if unbroken else ",".join(map(str, holders)),
-        "Memory": format_bytes(sum(need.bytes_in(block) for block in placement.blocks)),
+        "Memory": format_bytes(sum(need.bytes_in(shard) for shard in placement.shards)),
         "Kernel": "torch" if kernel is None else "lightning_rec" if kernel.ours else "fbgemm",
         "Optimizer": ", ".join(optimizers),
-        "Note": need.ordinary or (kernel and kernel.reason) or "",
+        "Note": need.unfused or (kernel and kernel.reason) or "",
     }

@@ -19,10 +19,10 @@ from lightning_rec.strategies.fused_optim.gradients import Gradients
 from lightning_rec.strategies.fused_optim.rules import Group, fused_step, no_fused_form
 from lightning_rec.strategies.fused_optim.updates import FusedUpdates, steps_taken, uses
 from lightning_rec.strategies.lookup import modules
-from lightning_rec.strategies.lookup.adapters import CollectionSite, EmbeddingBagSite, EmbeddingSite
+from lightning_rec.strategies.lookup.adapters import CollectionAdapter, EmbeddingAdapter, EmbeddingBagAdapter
 from lightning_rec.strategies.lookup.dispatcher import Dispatcher
-from lightning_rec.strategies.planner.planner import Need, plan
-from lightning_rec.strategies.planner.report import Row
+from lightning_rec.strategies.planner.planner import TableConstraints, plan
+from lightning_rec.strategies.planner.report import PlanEntry
 from lightning_rec.strategies.tables.discovery import Selection, find_tables, is_named, require_known
 from lightning_rec.strategies.tables.kernels import Kernels
 from lightning_rec.strategies.tables.placement import KINDS, Kind, Placement
@@ -38,8 +38,8 @@ class Options:
     selection: Selection
 
 
-class Sharding:
-    """One model's tables under one Trainer call. In order: `held_in_place`, `plan`, `place_ordinary`, `build`."""
+class ShardedModel:
+    """One model's tables under one Trainer call. In order: `held_in_place`, `plan`, `place_unfused`, `build`."""
 
     dispatcher: Dispatcher
     updates: FusedUpdates | None = None
@@ -49,31 +49,31 @@ class Sharding:
         attachments = {module: modules.attachment_of(module) for module in model.modules()}
         placed = {module: found.table for module, found in attachments.items() if found and found.table}
         for table in placed.values():
-            if table.ranks is not None and not table.whole and table.ranks.size != ranks.size:
+            if table.ranks is not None and not table.replicated and table.ranks.size != ranks.size:
                 raise RuntimeError(
                     f"Table '{table.name}' is sharded over {table.ranks.size} ranks, but this Trainer has "
                     f"{ranks.size}. Save a checkpoint, and pass it as ckpt_path with a new model."
                 )
         self._found = find_tables(model, options.selection, placed)
-        self.tables, self.ordinary = self._found.tables, self._found.ordinary
+        self.tables, self.unfused = self._found.tables, self._found.unfused
         if not isinstance(options.sharding, str):
             require_known("sharding", options.sharding, self.tables)
         self._seed = ranks.gather(torch.initial_seed())[0]
-        self._rows: dict[ShardedTable, Row] = {}
+        self._rows: dict[ShardedTable, PlanEntry] = {}
 
     @property
     def fused(self) -> list[ShardedTable]:
-        return [table for table in self.tables if table not in self.ordinary]
+        return [table for table in self.tables if table not in self.unfused]
 
     def non_fused_parameters(self) -> list[Tensor]:
         """The tables that are non-fused whatever the planner and the optimizers are."""
-        return [t.module.weight for t in self.tables if t in self.ordinary or self._forced(t) == "data_parallel"]
+        return [t.module.weight for t in self.tables if t in self.unfused or self._forced(t) == "data_parallel"]
 
     @contextmanager
     def held_in_place(self, fused_too: bool = True) -> Iterator[None]:
         """Keep ``model.to()`` from tables on meta, and from moving whole tables to where only their shards fit."""
         fused = self.fused if fused_too else ()
-        held = [t.module for t in self.tables if t.parameter.is_meta or not t.whole or t in fused]
+        held = [t.module for t in self.tables if t.parameter.is_meta or not t.replicated or t in fused]
         for module in held:
             vars(module)["_apply"] = partial(_unchanged, module)
         try:
@@ -82,7 +82,7 @@ class Sharding:
             for module in held:
                 del vars(module)["_apply"]
 
-    def plan(self, optimizers: Sequence[Optimizer]) -> list[Row]:
+    def plan(self, optimizers: Sequence[Optimizer]) -> list[PlanEntry]:
         """Choose each table's place and kernel, or refuse. Nothing is allocated yet."""
         groups: dict[ShardedTable, list[tuple[Optimizer, Group]]] = defaultdict(list)
         for optimizer, group, table in uses(optimizers, self.tables):
@@ -91,21 +91,21 @@ class Sharding:
         steps = {table: [fused_step(*use) for use in groups[table]] for table in self.fused}
         may_replicate = not any(isinstance(o, SplitOptimizer) and o.separates_non_fused for o in optimizers)
         needs = [self._need(table, steps.get(table, []), bool(groups[table]), may_replicate) for table in self.tables]
-        settled = all(n.ordinary or (n.table.ranks is not None and n.table.placement.kind in n.kinds) for n in needs)
+        settled = all(n.unfused or (n.table.ranks is not None and n.table.placement.kind in n.kinds) for n in needs)
         if settled and not optimizers:
             placements = {need.table: self._present_placement(need) for need in needs}
         else:
             placements = plan(needs, self.ranks)
         for need in needs:
             table, placement = need.table, placements[need.table]
-            choice = None if need.ordinary else self._kernel(table, placement, steps[table], bool(optimizers))
+            choice = None if need.unfused else self._kernel(table, placement, steps[table], bool(optimizers))
             names = [type(optimizer).__name__ for optimizer, _ in groups[table]]
-            self._rows[table] = Row(need, placement, choice, names, steps.get(table, []))
+            self._rows[table] = PlanEntry(need, placement, choice, names, steps.get(table, []))
         return list(self._rows.values())
 
-    def _present_placement(self, need: Need) -> Placement:
+    def _present_placement(self, need: TableConstraints) -> Placement:
         everywhere = Placement.over("data_parallel", range(self.ranks.size), need.table.rows, need.table.width)
-        return everywhere if need.ordinary else need.table.placement
+        return everywhere if need.unfused else need.table.placement
 
     def _forced(self, table: ShardedTable) -> Kind | None:
         sharding = self._options.sharding
@@ -115,7 +115,7 @@ class Sharding:
 
     def _unfuse(self, groups: Mapping[ShardedTable, list[tuple[Optimizer, Group]]]) -> None:
         obstacles = {table: why for table in self.fused for use in groups[table] if (why := no_fused_form(*use))}
-        self.ordinary.update({table: f"{why} has no fused form" for table, why in obstacles.items()})
+        self.unfused.update({table: f"{why} has no fused form" for table, why in obstacles.items()})
         if obstacles:
             rank_zero_warn(
                 f"{' and '.join(dict.fromkeys(obstacles.values()))} has no fused form, so "
@@ -124,8 +124,8 @@ class Sharding:
                 "SparseAdam are fused, and SplitOptimizer gives one of them to the tables alone."
             )
 
-    def _need(self, table: ShardedTable, steps: list[Step], trained: bool, may_replicate: bool) -> Need:
-        forced, reason = self._forced(table), self.ordinary.get(table)
+    def _need(self, table: ShardedTable, steps: list[Step], trained: bool, may_replicate: bool) -> TableConstraints:
+        forced, reason = self._forced(table), self.unfused.get(table)
         if reason:
             asked_by_name = not isinstance(self._options.sharding, str)
             if forced not in (None, "data_parallel") and (asked_by_name or reason.endswith("no fused form")):
@@ -134,7 +134,7 @@ class Sharding:
                     "cause, or leave the table's sharding at 'auto', which replicates it."
                 )
             # Its optimizer may be any, so allow for as much state as Adam has.
-            return Need(table, ("data_parallel",), (Rule.ADAM,) if trained else (), reason)
+            return TableConstraints(table, ("data_parallel",), (Rule.ADAM,) if trained else (), reason)
         row_wise_state = any(step.rule is Rule.ROW_WISE_ADAGRAD for step in steps)
         if forced == "column_wise" and row_wise_state and self.ranks.size > 1:
             raise ValueError(
@@ -149,20 +149,20 @@ class Sharding:
         kinds = (forced,) if forced else tuple(kind for kind in KINDS if not unfit.get(kind))
         rules = tuple(step.rule for step in steps) if table.parameter.requires_grad else ()
         fbgemm = prefers_fbgemm(self._options.use_experimental_tbe, self.ranks.device)
-        return Need(table, kinds, rules, column_multiple=4 if fbgemm else 1)
+        return TableConstraints(table, kinds, rules, column_multiple=4 if fbgemm else 1)
 
     def _kernel(self, table: ShardedTable, placement: Placement, steps: list[Step], fitting: bool) -> Choice:
         in_collection = any(table in tables for tables in self._found.collections.values())
         rather_not = "its optimizer is fixed in advance" if fitting and not steps else None
         rather_not = rather_not if in_collection else "one call for each separate module"
-        switch, width = self._options.use_experimental_tbe, placement.blocks[0].width
+        switch, width = self._options.use_experimental_tbe, placement.shards[0].width
         return choose_kernel(switch, self.ranks.device, table.name, table.dtype, width, steps, rather_not)
 
-    def place_ordinary(self) -> bool:
+    def place_unfused(self) -> bool:
         """Make ordinary parameters of the tables that are not fused. Says whether optimizers must be built again."""
         rebuilt = False
-        for table in self.ordinary:
-            if table.local.weight.is_meta or not table.whole:
+        for table in self.unfused:
+            if table.local.weight.is_meta or not table.replicated:
                 table.place(self._rows[table].placement, self.ranks, self._seed)
                 rebuilt = True
             self._release(table)
@@ -202,16 +202,18 @@ class Sharding:
         for collection, tables in self._found.collections.items():
             set_collection_device(collection, self.ranks.device)
             modules.detach(collection)
-            if not all(table in self.ordinary for table in tables):
-                collection_site = CollectionSite(paths[collection], collection, tables)
-                self.dispatcher.lookups(collection_site.form)
-                modules.attach(collection, collection_site, self.dispatcher)
+            if not all(table in self.unfused for table in tables):
+                collection_adapter = CollectionAdapter(paths[collection], collection, tables)
+                self.dispatcher.lookups(collection_adapter.spec)
+                modules.attach(collection, collection_adapter, self.dispatcher)
         for table in self.fused:
             module = table.module
-            site = EmbeddingBagSite(table, module) if isinstance(module, nn.EmbeddingBag) else EmbeddingSite(table)
+            adapter = (
+                EmbeddingBagAdapter(table, module) if isinstance(module, nn.EmbeddingBag) else EmbeddingAdapter(table)
+            )
             if table not in in_collections:
-                self.dispatcher.lookups(site.form)
-            modules.attach(module, site, self.dispatcher, table)
+                self.dispatcher.lookups(adapter.spec)
+            modules.attach(module, adapter, self.dispatcher, table)
             _guard(table)
 
     def release(self) -> None:
@@ -221,7 +223,7 @@ class Sharding:
         for table in self.tables:
             if table.ranks is not None:
                 table.parameter.grad = None
-        if all(table.whole for table in self.tables):
+        if all(table.replicated for table in self.tables):
             for collection in self._found.collections:
                 modules.detach(collection)
             for table in self.tables:
@@ -250,6 +252,6 @@ def _guard(table: ShardedTable) -> None:
     parameter, trainable = table.parameter, table.parameter.requires_grad
     parameter.grad = None
     parameter.grad_dtype = torch.float32
-    if table.whole and not parameter._backward_hooks:
+    if table.replicated and not parameter._backward_hooks:
         parameter.requires_grad_().register_hook(refuse)
         parameter.requires_grad_(trainable)

@@ -36,7 +36,7 @@ class Selection:
 class Found:
     tables: list[ShardedTable]
     collections: dict[TableCollection, list[ShardedTable]]
-    ordinary: dict[ShardedTable, str]
+    unfused: dict[ShardedTable, str]
     """The tables that stay ordinary parameters, each with the reason."""
 
 
@@ -76,7 +76,7 @@ def find_tables(model: nn.Module, selection: Selection, placed: dict[nn.Module, 
         tied = owners[id(table.parameter)] > 1
         reason = _not_selected(table, selection) or _not_fusable(table, tied, table.module in configs)
         if reason:
-            found.ordinary[table] = reason
+            found.unfused[table] = reason
     return found
 
 

@@ -14,7 +14,7 @@ _RUN = 32
 """Ids that have no bags of their own are put in runs of this many, because GPU ops share out work by the bag."""
 
 
-class Source(NamedTuple):
+class FeatureSpec(NamedTuple):
     """One feature of a lookup, and the table that it reads."""
 
     name: str
@@ -22,7 +22,7 @@ class Source(NamedTuple):
     mean: bool = False
 
 
-class Bags:
+class JaggedIds:
     """int64 ids, ordered by feature and then by sample, with the offset of every bag and of the end."""
 
     def __init__(
@@ -37,14 +37,14 @@ class Bags:
         self._offsets, self._bounds = offsets, bounds
 
     @classmethod
-    def empty(cls, features: int, weighted: bool, device: torch.device) -> "Bags":
+    def empty(cls, features: int, weighted: bool, device: torch.device) -> "JaggedIds":
         """One sample with nothing in it, for a rank that has no batch of its own."""
         offsets = torch.zeros(features + 1, dtype=torch.int64, device=device)
         weights = torch.zeros(0, device=device) if weighted else None
         return cls(offsets[:0], features, offsets, weights, [0] * (features + 1))
 
     @classmethod
-    def join(cls, parts: Sequence["Bags"], pooled: bool) -> "Bags":
+    def join(cls, parts: Sequence["JaggedIds"], pooled: bool) -> "JaggedIds":
         """The features of several lookups as one. Pooled ones must share a batch size."""
         if len(parts) == 1:
             return parts[0]
@@ -88,13 +88,13 @@ class Bags:
         counts = torch.tensor(self.counts, device=self.ids.device)
         return offsets_of(torch.minimum(ends, counts[:, None]).diff().flatten())
 
-    def select(self, positions: list[int]) -> "Bags":
+    def select(self, positions: list[int]) -> "JaggedIds":
         """The features at these positions, in this order."""
         if positions == list(range(self.features)):
             return self
         spans = [slice(self.bounds[position], self.bounds[position + 1]) for position in positions]
         lengths = self.lengths().unbind()
-        return Bags(
+        return JaggedIds(
             torch.cat([self.ids[span] for span in spans]),
             len(positions),
             offsets_of(torch.cat([lengths[position] for position in positions])),
@@ -120,7 +120,7 @@ class Bags:
                 f"the batch has {len(self.ids)} ids. Check how the batch is collated."
             )
 
-    def check_ids(self, sources: Sequence[Source]) -> None:
+    def check_ids(self, sources: Sequence[FeatureSpec]) -> None:
         if not len(self.ids):
             return
         lowest, highest = torch.stack(torch.aminmax(self.ids)).tolist()

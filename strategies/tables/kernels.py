@@ -3,7 +3,7 @@
 from collections.abc import Hashable, Mapping, Sequence
 
 from lightning_rec._common.ranks import Ranks
-from lightning_rec.strategies.tables.jagged_ids import Source
+from lightning_rec.strategies.tables.jagged_ids import FeatureSpec
 from lightning_rec.strategies.tables.table import ShardedTable
 from lightning_rec.tbe.backends.fbgemm import FbgemmKernel
 from lightning_rec.tbe.backends.native import NativeKernel
@@ -25,7 +25,7 @@ class Kernels:
     def owner(self, table: ShardedTable) -> Kernel:
         return self._owners.get(table, self.native)
 
-    def key(self, source: Source) -> Hashable:
+    def key(self, source: FeatureSpec) -> Hashable:
         """Features can share a kernel call if they share this."""
         settings = self.on_fbgemm.get(source.table)
         return source.table.dtype, settings and (*settings, pools_by_mean(source))
@@ -41,6 +41,6 @@ class Kernels:
         return kernel
 
 
-def pools_by_mean(source: Source) -> bool:
+def pools_by_mean(source: FeatureSpec) -> bool:
     """A shard with some of the rows sees part of each bag, so it sums, and the division comes after the exchange."""
     return source.mean and not source.table.placement.splits_rows

@@ -8,7 +8,7 @@ Kind = Literal["table_wise", "row_wise", "column_wise", "table_row_wise", "data_
 KINDS: tuple[Kind, ...] = get_args(Kind)
 
 
-class Block(NamedTuple):
+class ShardSpec(NamedTuple):
     rank: int
     first_row: int
     rows: int
@@ -21,7 +21,7 @@ class Placement:
     """A table's blocks. A rank holds at most one, so that a table stays one parameter."""
 
     kind: Kind
-    blocks: tuple[Block, ...]
+    shards: tuple[ShardSpec, ...]
 
     @classmethod
     def over(cls, kind: Kind, ranks: Sequence[int], rows: int, width: int) -> "Placement":
@@ -29,13 +29,13 @@ class Placement:
         if kind in ("row_wise", "table_row_wise"):
             share = -(-rows // len(ranks))
             starts = [min(index * share, rows) for index in range(len(ranks))]
-            blocks = [Block(r, s, min(share, rows - s), 0, width) for r, s in zip(ranks, starts, strict=True)]
+            shards = [ShardSpec(r, s, min(share, rows - s), 0, width) for r, s in zip(ranks, starts, strict=True)]
         elif kind == "column_wise":
             share = width // len(ranks)
-            blocks = [Block(rank, 0, rows, index * share, share) for index, rank in enumerate(ranks)]
+            shards = [ShardSpec(rank, 0, rows, index * share, share) for index, rank in enumerate(ranks)]
         else:
-            blocks = [Block(rank, 0, rows, 0, width) for rank in ranks]
-        return cls(kind, tuple(blocks))
+            shards = [ShardSpec(rank, 0, rows, 0, width) for rank in ranks]
+        return cls(kind, tuple(shards))
 
     @property
     def replicated(self) -> bool:
@@ -43,13 +43,13 @@ class Placement:
 
     @property
     def splits_rows(self) -> bool:
-        return self.kind in ("row_wise", "table_row_wise") and len(self.blocks) > 1
+        return self.kind in ("row_wise", "table_row_wise") and len(self.shards) > 1
 
     @property
     def splits_columns(self) -> bool:
-        return self.kind == "column_wise" and len(self.blocks) > 1
+        return self.kind == "column_wise" and len(self.shards) > 1
 
-    def block_of(self, rank: int) -> Block:
+    def shard_of(self, rank: int) -> ShardSpec:
         """That rank's block, which has no rows if the rank holds nothing."""
-        nothing = Block(rank, 0, 0, 0, self.blocks[0].width)
-        return next((block for block in self.blocks if block.rank == rank), nothing)
+        nothing = ShardSpec(rank, 0, 0, 0, self.shards[0].width)
+        return next((shard for shard in self.shards if shard.rank == rank), nothing)

@@ -17,7 +17,7 @@ from torch.distributed._shard.sharded_tensor import (
 
 from lightning_rec._common.ranks import Ranks
 from lightning_rec.strategies.tables.initial_values import Initializer, InitialValues, chunk_rows, derive_seed
-from lightning_rec.strategies.tables.placement import Block, Placement
+from lightning_rec.strategies.tables.placement import Placement, ShardSpec
 from lightning_rec.tbe import host
 from lightning_rec.tbe.spec import Table
 
@@ -84,7 +84,7 @@ class ShardedTable:
         """None until the table has been placed."""
 
     @property
-    def whole(self) -> bool:
+    def replicated(self) -> bool:
         """Whether every rank holds all of the table."""
         return self.ranks is None or self.ranks.size == 1 or self.placement.replicated
 
@@ -100,26 +100,26 @@ class ShardedTable:
             self.ranks = ranks
             return
         seed = derive_seed(seed, self.path)
-        block = placement.block_of(ranks.rank)
+        shard = placement.shard_of(ranks.rank)
         weight = self.local.weight
         # On the CPU even a table that stays as it is gets copied, to put it on huge pages.
         if ranks.size == 1 and weight.is_cuda:
             weight = weight.to(ranks.device, self.dtype).contiguous()
         else:
-            weight = self._fill(block, ranks, seed)
+            weight = self._fill(shard, ranks, seed)
         self.placement, self.ranks = placement, ranks
-        self.local = Table(self.name, weight, seed, block.first_row, block.first_column)
+        self.local = Table(self.name, weight, seed, shard.first_row, shard.first_column)
         self.show_local()
 
-    def _fill(self, block: Block, ranks: Ranks, seed: int) -> Tensor:
-        weight = allocate((block.rows, block.width), self.dtype, ranks.device)
+    def _fill(self, shard: ShardSpec, ranks: Ranks, seed: int) -> Tensor:
+        weight = allocate((shard.rows, shard.width), self.dtype, ranks.device)
         read, step = self._reader(ranks, seed), chunk_rows(self.width)
         for start in range(0, self.rows, step):
-            low, high = max(start, block.first_row), min(start + step, block.first_row + block.rows)
+            low, high = max(start, shard.first_row), min(start + step, shard.first_row + shard.rows)
             if low < high or not self.local.weight.is_meta:
-                columns = read(start)[:, block.first_column : block.first_column + block.width]
+                columns = read(start)[:, shard.first_column : shard.first_column + shard.width]
                 if low < high:
-                    weight[low - block.first_row : high - block.first_row] = columns[low - start : high - start]
+                    weight[low - shard.first_row : high - shard.first_row] = columns[low - start : high - start]
         return weight
 
     def _reader(self, ranks: Ranks, seed: int) -> Callable[[int], Tensor]:
@@ -150,7 +150,7 @@ class ShardedTable:
         if old.weight.is_meta:
             values = InitialValues(self.name, self.rows, self.width, self.initializer, seed)
             return generated
-        return from_first_rank if self.whole else from_shards
+        return from_first_rank if self.replicated else from_shards
 
     def show_local(self) -> None:
         """Point the user's parameter at the shard."""
@@ -164,7 +164,7 @@ class ShardedTable:
             torch.utils.swap_tensors(parameter, real)
         else:
             parameter.data = self.local.weight
-        if not self.whole:
+        if not self.replicated:
             parameter.__class__ = ShardParameter
             vars(parameter)["table_name"] = self.name
 
@@ -180,21 +180,21 @@ class ShardedTable:
 
     def describe(self, local: Tensor) -> Tensor:
         """The weight's shard, or optimizer state with the shard's rows, as a part of the whole table's tensor."""
-        if self.whole:
+        if self.replicated:
             return local
         assert self.ranks is not None
         per_element = local.shape[1] == self.local.weight.shape[1]
         device = local.device
 
-        def metadata(block: Block) -> ShardMetadata:
-            first_column, width = (block.first_column, block.width) if per_element else (0, local.shape[1])
-            return ShardMetadata([block.first_row, first_column], [block.rows, width], f"rank:{block.rank}/{device}")
+        def metadata(shard: ShardSpec) -> ShardMetadata:
+            first_column, width = (shard.first_column, shard.width) if per_element else (0, local.shape[1])
+            return ShardMetadata([shard.first_row, first_column], [shard.rows, width], f"rank:{shard.rank}/{device}")
 
-        blocks = {block.rank: metadata(block) for block in self.placement.blocks if block.rows}
+        shards = {shard.rank: metadata(shard) for shard in self.placement.shards if shard.rows}
         size = torch.Size([self.rows, self.width if per_element else local.shape[1]])
         return ShardedTensor._init_from_local_shards_and_global_metadata(
-            [Shard(local, blocks[self.ranks.rank])] if self.ranks.rank in blocks else [],
-            ShardedTensorMetadata(list(blocks.values()), size, TensorProperties(dtype=local.dtype)),
+            [Shard(local, shards[self.ranks.rank])] if self.ranks.rank in shards else [],
+            ShardedTensorMetadata(list(shards.values()), size, TensorProperties(dtype=local.dtype)),
         )
 
     def local_part(self, tensor: Tensor) -> Tensor:

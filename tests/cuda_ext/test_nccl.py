@@ -7,7 +7,7 @@ from functools import partial
 import pytest
 import torch
 
-from tests.strategies import test_plain_modules as plain
+from tests.strategies.lookup import test_plain_modules as plain
 from tests.strategies.pipeline.test_uneven_ranks import Evaluated
 from tests.support import ranks
 from tests.support.toy import (

@@ -182,7 +182,7 @@ def test_tables_that_the_planner_replicates_keep_the_optimizer_for_tables():
     def job():
         model, trainer = Toy(by_hand(ROW_WISE, partial(SGD, lr=0.1))), make_trainer(2)
         trainer.fit(model, make_batches(this_rank()))
-        return weights(model), [table.placement.kind for table in trainer.strategy._sharding.tables]
+        return weights(model), [table.placement.kind for table in trainer.strategy._sharded.tables]
 
     expected = Reference(Toy(by_hand(ROW_WISE, partial(SGD, lr=0.1)))).train(global_batches(2))
     for actual, kinds in ranks.run(job):
