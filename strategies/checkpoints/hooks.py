@@ -69,8 +69,7 @@ class CheckpointingStrategy(WatchedStrategy):
     def save_checkpoint(
         self, checkpoint: dict[str, Any], filepath: str | Path, storage_options: Any | None = None
     ) -> None:
-        tables = self._sharded.fused if self._sharded else []
-        ours: dict[str, Any] = {"format": FORMAT, "seeds": {table.path: table.local.seed for table in tables}}
+        ours: dict[str, Any] = {"format": FORMAT, **(self._sharded.record() if self._sharded else {"seeds": {}})}
         if "optimizer_states" in checkpoint:
             ours["parameter_names"] = [optimizers.parameter_names(o, self._module) for o in self.optimizers]
         checkpoint = {**checkpoint, KEY: ours}
@@ -149,9 +148,8 @@ class CheckpointingStrategy(WatchedStrategy):
                     "sizes that it was saved with."
                 )
         super().load_model_state_dict(checkpoint, strict)
-        seeds = checkpoint.get(KEY, {}).get("seeds", {})
-        for table in tables:
-            table.local.seed = seeds.get(table.path, table.local.seed)
+        if self._sharded:
+            self._sharded.restore(checkpoint.get(KEY))
 
     @override
     def load_optimizer_state_dict(self, checkpoint: Mapping[str, Any]) -> None:

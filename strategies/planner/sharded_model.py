@@ -5,7 +5,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import partial
-from typing import NoReturn
+from typing import Any, NoReturn
 
 import torch
 from lightning.pytorch.utilities import rank_zero_warn
@@ -215,6 +215,16 @@ class ShardedModel:
                 self.dispatcher.lookups(adapter.spec)
             modules.attach(module, adapter, self.dispatcher, table)
             _guard(table)
+
+    def record(self) -> dict[str, Any]:
+        """What a checkpoint must keep of the tables, beside their weights and optimizer state."""
+        return {"seeds": {table.path: table.local.seed for table in self.fused}}
+
+    def restore(self, record: Mapping[str, Any] | None) -> None:
+        """``record`` is None for a checkpoint that another strategy saved."""
+        seeds = (record or {}).get("seeds", {})
+        for table in self.tables:
+            table.local.seed = seeds.get(table.path, table.local.seed)
 
     def release(self) -> None:
         """End the run. A model that this rank holds in full becomes a plain model again."""
