@@ -7,7 +7,7 @@ import torch
 
 from examples import deepfm
 from lightning_rec.callbacks import BaselineComparison, CompileModel, CompileOptimizerStep
-from tests.strategies import test_plain_modules as plain
+from tests.strategies.lookup import test_plain_modules as plain
 from tests.support.toy import Loader, Reference, Toy, assert_same, fit, make_batches, make_trainer, weights
 
 pytestmark = pytest.mark.gpu
