@@ -36,6 +36,7 @@ class Options:
     sharding: str | Mapping[str, str]
     use_experimental_tbe: bool | None
     selection: Selection
+    lazy_updates: bool | tuple[str, ...] = False
 
 
 class ShardedModel:

@@ -82,6 +82,8 @@ class ShardedTable:
         self.placement = Placement.over("data_parallel", [0], self.rows, self.width)
         self.ranks: Ranks | None = None
         """None until the table has been placed."""
+        self.lazy = True
+        """Whether rows change only in steps that look them up. Otherwise the optimizer's rule reaches every row."""
 
     @property
     def replicated(self) -> bool:
