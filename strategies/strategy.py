@@ -1,16 +1,19 @@
 """The Lightning strategy."""
 
 from collections.abc import Callable, Mapping, Sequence
+from pathlib import Path
 from typing import Any, TypeVar
 
 import torch
 import torch.distributed as dist
-from lightning.pytorch import Trainer
+from lightning.pytorch import LightningModule, Trainer
+from lightning.pytorch.strategies import DDPStrategy
 from lightning.pytorch.trainer.states import TrainerFn
 from lightning.pytorch.utilities import rank_zero_info
 from lightning.pytorch.utilities.types import STEP_OUTPUT
 from torch import Tensor
 from torch.nn.parallel import DistributedDataParallel
+from torch.optim import Optimizer
 from torchrec import KeyedJaggedTensor
 from typing_extensions import override
 
@@ -18,7 +21,9 @@ from lightning_rec._common.ranks import Ranks, control_group
 from lightning_rec._compat import lightning as _lightning
 from lightning_rec._compat.torchrec import take_in_backward_optimizers
 from lightning_rec.optim.split import JoinedOptimizer, declare_non_fused, parts_of
-from lightning_rec.strategies.checkpoints.hooks import CheckpointingStrategy
+from lightning_rec.strategies.checkpoints.checkpointer import Checkpointer
+from lightning_rec.strategies.failures.restarts import fresh_store
+from lightning_rec.strategies.failures.watchdog import Watchdog
 from lightning_rec.strategies.pipeline import loops
 from lightning_rec.strategies.pipeline.batch_parts import leaves
 from lightning_rec.strategies.pipeline.pipeline import Pipeline
@@ -30,7 +35,7 @@ from lightning_rec.strategies.tables.placement import KINDS
 T = TypeVar("T")
 
 
-class RecShardedStrategy(CheckpointingStrategy):
+class RecShardedStrategy(DDPStrategy):
     """Shards a model's embedding tables onto fused kernels, replicates the rest with DDP, and pipelines the loop.
 
     Args:
@@ -74,6 +79,13 @@ class RecShardedStrategy(CheckpointingStrategy):
         self._look_ahead = pipeline
         self._sharded: ShardedModel | None = None
         self._shown_plan: str | None = None
+        self._watchdog = Watchdog()
+        self._checkpointer = Checkpointer(self, self._watchdog)
+
+    @property
+    def _module(self) -> LightningModule:
+        assert self.lightning_module is not None
+        return self.lightning_module
 
     @override
     def _configure_launcher(self) -> None:
@@ -81,12 +93,22 @@ class RecShardedStrategy(CheckpointingStrategy):
             super()._configure_launcher()
 
     @override
+    def setup_environment(self) -> None:
+        self._watchdog.reset()
+        super().setup_environment()
+        self._watchdog.start(self._module.trainer, self._ranks, _lightning.process_group_timeout(self))
+        self._checkpointer.before_setup()
+
+    @override
     def setup_distributed(self) -> None:
         self.set_world_ranks()
         control = None
         if self.world_size > 1:
-            super().setup_distributed()
-            control = control_group(dist.group.WORLD, _lightning.process_group_timeout(self))
+            assert self.cluster_environment is not None
+            timeout = _lightning.process_group_timeout(self)
+            with fresh_store(self.cluster_environment, timeout):
+                super().setup_distributed()
+            control = control_group(dist.group.WORLD, timeout)
         self._ranks = Ranks(self.root_device, self.global_rank, self.world_size, self.num_processes, control)
 
     @override
@@ -104,7 +126,7 @@ class RecShardedStrategy(CheckpointingStrategy):
             _lightning.sync_batch_norm(self, module)
         self.precision_plugin.convert_module(module)
 
-        sharded = self._sharded = ShardedModel(module, self._options, self._ranks)
+        sharded = self._sharded = self._checkpointer.sharded = ShardedModel(module, self._options, self._ranks)
         with sharded.held_in_place():
             self.model_to_device()
         # The plan depends on the optimizers, so they come first.
@@ -124,7 +146,7 @@ class RecShardedStrategy(CheckpointingStrategy):
         self.setup_precision_plugin()
         if fitting:
             _lightning.move_state_to_device(self.optimizers, self.root_device)
-        self._finish_setup()
+        self._checkpointer.after_setup()
 
     @override
     def setup_optimizers(self, trainer: Trainer) -> None:
@@ -216,7 +238,56 @@ class RecShardedStrategy(CheckpointingStrategy):
         super().pre_backward(closure_loss)
 
     @override
+    def optimizer_state(self, optimizer: Optimizer) -> dict[str, Tensor]:
+        return self._checkpointer.describe_state(super().optimizer_state(optimizer), optimizer)
+
+    @override
+    def save_checkpoint(self, checkpoint: dict[str, Any], filepath: str | Path, storage_options: Any = None) -> None:
+        self._checkpointer.save(checkpoint, filepath, storage_options)
+
+    @override
+    def remove_checkpoint(self, filepath: str | Path) -> None:
+        self._checkpointer.remove(filepath)
+
+    @override
+    def load_checkpoint(self, checkpoint_path: str | Path, weights_only: bool | None = None) -> dict[str, Any]:
+        torch.cuda.empty_cache()
+        return self._checkpointer.load(checkpoint_path, weights_only)
+
+    @override
+    def load_model_state_dict(self, checkpoint: Mapping[str, Any], strict: bool = True) -> None:
+        self._checkpointer.load_weights(checkpoint, strict)
+
+    @override
+    def load_optimizer_state_dict(self, checkpoint: Mapping[str, Any]) -> None:
+        self._checkpointer.load_optimizers(checkpoint)
+
+    @override
+    def barrier(self, *args: Any, **kwargs: Any) -> None:
+        if self._watchdog.in_exception_hooks:
+            self._watchdog.gather_if_all_here(True)
+        else:
+            super().barrier(*args, **kwargs)
+
+    @override
+    def reduce_boolean_decision(self, decision: bool, all: bool = True) -> bool:
+        if self._watchdog.in_exception_hooks:
+            return (min if all else max)(self._watchdog.gather_if_all_here(decision))
+        return super().reduce_boolean_decision(decision, all)
+
+    @override
+    def on_exception(self, exception: BaseException) -> None:
+        super().on_exception(exception)
+        self._watchdog.on_exception(exception)
+
+    @override
     def teardown(self) -> None:
+        try:
+            self._release_devices()
+        finally:
+            self._watchdog.stop()
+
+    def _release_devices(self) -> None:
         sharded = self._sharded
         if sharded is None:
             super().teardown()

@@ -2,21 +2,27 @@
 
 import os
 import time
+from collections.abc import Iterator
+from contextlib import contextmanager
 from datetime import timedelta
 
+import torch.distributed as dist
 from lightning.pytorch.plugins.environments import ClusterEnvironment
 from torch.distributed import DistStoreError, PrefixStore, Store, TCPStore
 
 _USE_AGENT_STORE = "TORCHELASTIC_USE_AGENT_STORE"
 
 
-def fresh_store(cluster: ClusterEnvironment, timeout: timedelta) -> TCPStore | None:
-    """Under torchrun, point the process group that is about to be made at a new store, which rank 0 returns.
+@contextmanager
+def fresh_store(cluster: ClusterEnvironment, timeout: timedelta | None) -> Iterator[None]:
+    """Under torchrun, point the process group that the block makes at a new store on rank 0.
 
     torchrun keeps one store over all attempts, so a restarted rank would read the address of a dead peer.
     """
-    if os.environ.get(_USE_AGENT_STORE) != "True":
-        return None
+    if dist.is_initialized() or os.environ.get(_USE_AGENT_STORE) != "True":
+        yield
+        return
+    timeout = timeout or dist.default_pg_timeout
     address, server = cluster.main_address, None
     old = PrefixStore("lightning_rec", TCPStore(address, cluster.main_port, timeout=timeout))
     if cluster.global_rank() == 0:
@@ -28,7 +34,8 @@ def fresh_store(cluster: ClusterEnvironment, timeout: timedelta) -> TCPStore | N
         port = int(old.get(f"port for ticket {old.add('tickets', 1)}"))
         TCPStore(address, port, timeout=timeout).add("told", 1)
     os.environ.update({"MASTER_PORT": str(port), _USE_AGENT_STORE: "False"})
-    return server
+    # After the block, the process group keeps the store's server alive.
+    yield
 
 
 def _announce(server: TCPStore, old: Store, others: int, timeout: timedelta) -> None:
