@@ -1,20 +1,15 @@
 """Turns any checkpoint into one ordinary file."""
 
 import os
-import shlex
-import sys
 import tempfile
-from argparse import ArgumentParser
 from pathlib import Path
-from pickle import UnpicklingError
 from typing import Any
 
 import torch
 
 from lightning_rec._common.ranks import Ranks
-from lightning_rec._compat import lightning as _lightning
 from lightning_rec.strategies.checkpoints import storage
-from lightning_rec.strategies.checkpoints.manifest import KEY, MANIFEST, require_known_format
+from lightning_rec.strategies.checkpoints.manifest import KEY, require_known_format
 from lightning_rec.strategies.checkpoints.stored import StoredTensor, rebuild
 
 
@@ -53,33 +48,7 @@ def consolidate(
     storage.save_file(with_tables, target)
 
 
-def _point_here(path: Any, error: IsADirectoryError) -> None:
-    if (Path(path) / MANIFEST).exists():
-        raise IsADirectoryError(
-            f"{path} is a sharded checkpoint, which only strategy='rec_sharded' opens. Make one ordinary "
-            f"file of it with `lightning-rec consolidate {shlex.quote(str(path))} OUTPUT`, or with "
-            "lightning_rec.strategies.consolidate()."
-        ) from error
-
-
-_lightning.explain_failed_loads(_point_here)
-
-
 def main() -> None:
-    parser = ArgumentParser("lightning-rec consolidate", description="Write a checkpoint as one ordinary file.")
-    parser.add_argument("checkpoint", help="a directory that rec_sharded saved")
-    parser.add_argument("output", help="the file to write")
-    parser.add_argument(
-        "--trust", action="store_true", help="load with weights_only=False, which runs any code in the checkpoint"
-    )
-    arguments = parser.parse_args(sys.argv[2:])
-    try:
-        consolidate(arguments.checkpoint, arguments.output, weights_only=not arguments.trust)
-    except UnpicklingError:
-        sys.exit(
-            f"lightning-rec: {arguments.checkpoint} holds Python objects besides tensors and plain data, "
-            "and loading them can run code. If you trust it, add --trust."
-        )
-    except (OSError, ValueError) as error:
-        sys.exit(f"lightning-rec: {error}")
-    print(f"Wrote {arguments.output}")
+    from lightning_rec.cli.consolidate import main
+
+    main()

@@ -6,7 +6,9 @@ import sys
 import pytest
 import torch
 import torch.distributed.checkpoint as dcp
+from lightning.fabric.utilities import cloud_io
 from lightning.pytorch.callbacks import BackboneFinetuning, ModelCheckpoint
+from lightning.pytorch.core import saving
 from lightning.pytorch.plugins import AsyncCheckpointIO
 
 from lightning_rec.cli import main
@@ -128,8 +130,9 @@ def test_a_finetuning_run_resumes_with_the_tables_that_it_had_unfrozen(tmp_path)
     assert_same(finetune({}, 3, tmp_path / "2.ckpt"), finetune("auto", 3, tmp_path / "2auto.ckpt"))
 
 
-def test_load_from_checkpoint_on_a_directory_points_to_consolidate(saved):
-    with pytest.raises(IsADirectoryError, match="lightning-rec consolidate"):
+def test_load_from_checkpoint_on_a_directory_is_lightnings_own_error(saved):
+    assert saving.pl_load is cloud_io._load
+    with pytest.raises(IsADirectoryError):
         Toy.load_from_checkpoint(saved[adagrad])
 
 
