@@ -1,20 +1,22 @@
-"""Makes FBGEMM importable on this machine, or says why it is not."""
+"""Whether the installed torch, TorchRec and FBGEMM belong together, and how to mend them if not."""
 
-import ctypes
+import mmap
+import re
 import shlex
 import sys
-from collections.abc import Sequence
-from importlib import metadata
-from importlib.abc import Loader, MetaPathFinder
-from importlib.machinery import ModuleSpec
+import warnings
+from dataclasses import dataclass
+from functools import cache
+from importlib import import_module, metadata
 from importlib.util import find_spec
-from types import ModuleType
+from pathlib import Path
 
 import torch
 
 # The release of TorchRec and FBGEMM that was built against each release of torch, newest first.
 MATCHED_SETS = {"2.14": "1.9", "2.13": "1.8", "2.11": "1.6"}
 FBGEMM_WHEELS = ("fbgemm-gpu", "fbgemm-gpu-cpu")
+_SETS = "; ".join(f"torch {ours} with {theirs}" for ours, theirs in MATCHED_SETS.items())
 
 
 def installed(*names: str) -> dict[str, str]:
@@ -22,79 +24,107 @@ def installed(*names: str) -> dict[str, str]:
     return {name: found.version for name in names for found in [*metadata.distributions(name=name)][:1]}
 
 
-def _release(version: str) -> str:
-    return ".".join(version.split(".")[:2])
+@dataclass(frozen=True)
+class Installation:
+    """What is installed, found without importing TorchRec or FBGEMM."""
+
+    versions: dict[str, str]
+    torch_cuda: str | None
+    """The major version of the CUDA that torch was built for, or None."""
+    fbgemm_cuda: str | None
+
+    @classmethod
+    def find(cls) -> "Installation":
+        versions = {"torch": str(torch.__version__), **installed("torchrec", *FBGEMM_WHEELS)}
+        torch_cuda = torch.version.cuda and torch.version.cuda.partition(".")[0]
+        return cls(versions, torch_cuda, _cuda_of(versions["fbgemm-gpu"]) if "fbgemm-gpu" in versions else None)
+
+    def mismatch(self) -> str | None:
+        """What is known to be wrong."""
+        if "torchrec" not in self.versions or not self._wheels:
+            return "TorchRec and FBGEMM must both be installed"
+        if len(self._wheels) > 1:
+            return "fbgemm-gpu and fbgemm-gpu-cpu overwrite each other's files"
+        # Of releases that are all unlisted, such as nightly builds, nothing is known.
+        known = self._release("torch") in MATCHED_SETS or self._companions & set(MATCHED_SETS.values())
+        if known and self.unlisted():
+            return f"TorchRec and FBGEMM are each made for one release of torch ({_SETS})"
+        if self._cuda_fits:
+            return None
+        if self.torch_cuda is None:
+            return "This fbgemm-gpu needs a CUDA build of torch, and this torch is not one"
+        return (
+            f"This fbgemm-gpu is built for CUDA {self.fbgemm_cuda}, and this torch for CUDA {self.torch_cuda}. "
+            "The index that torch came from has one to match, and fbgemm-gpu-cpu suits any build of torch"
+        )
+
+    def unlisted(self) -> str | None:
+        """Says so if the releases are not one of the matched sets. They may work all the same."""
+        if self._companions == {MATCHED_SETS.get(self._release("torch"))}:
+            return None
+        return f"lightning_rec has not been tried with these releases (it knows {_SETS})"
+
+    def explain(self, cause: str) -> str:
+        """The versions found, the cause, and the command that installs a matched set."""
+        found = ", ".join(f"{name} {version}" for name, version in self.versions.items())
+        return f"Found {found}.\n{cause}.\nTo install a matched set, run:\n\n    {self._remedy()}"
+
+    def _remedy(self) -> str:
+        # Keep the user's torch where it has a match: it is by far the largest download.
+        present = self._release("torch")
+        target = present if present in MATCHED_SETS else next(iter(MATCHED_SETS))
+        for_cpu = self.torch_cuda is None or not self._cuda_fits or self._wheels == ["fbgemm-gpu-cpu"]
+        wheel = "fbgemm-gpu-cpu" if for_cpu else "fbgemm-gpu"
+        pip = f"{shlex.quote(sys.executable)} -m pip"
+        commands = [f"{pip} uninstall -y {' '.join(self._wheels)}"] if self._wheels else []
+        if target != present:
+            commands.append(f'{pip} install "torch=={target}.*"')
+        # Without --no-deps, TorchRec would bring fbgemm-gpu back on top of fbgemm-gpu-cpu.
+        flags, release = " --no-deps" if for_cpu else "", MATCHED_SETS[target]
+        return " && ".join([*commands, f'{pip} install{flags} "torchrec=={release}.*" "{wheel}=={release}.*"'])
+
+    def _release(self, name: str) -> str:
+        return ".".join(self.versions[name].split(".")[:2])
+
+    @property
+    def _wheels(self) -> list[str]:
+        return [name for name in FBGEMM_WHEELS if name in self.versions]
+
+    @property
+    def _companions(self) -> set[str]:
+        return {self._release(name) for name in self.versions if name != "torch"}
+
+    @property
+    def _cuda_fits(self) -> bool:
+        return self.fbgemm_cuda in (None, self.torch_cuda)
 
 
-def mismatch() -> str | None:
-    """What is wrong with the installed torch, TorchRec and FBGEMM and how to mend it, or None."""
-    found = installed("torch", "torchrec", *FBGEMM_WHEELS)
-    wheels = [name for name in FBGEMM_WHEELS if name in found]
-    torch_release = _release(torch.__version__)
-    cpu_only = torch.version.cuda is None
-
-    if "torchrec" not in found or not wheels:
-        cause = "TorchRec and FBGEMM must both be installed"
-    elif len(wheels) > 1:
-        cause = "fbgemm-gpu and fbgemm-gpu-cpu overwrite each other's files"
-    elif any(_release(found[name]) != MATCHED_SETS.get(torch_release) for name in ("torchrec", *wheels)):
-        sets = "; ".join(f"torch {ours} with {theirs}" for ours, theirs in MATCHED_SETS.items())
-        cause = f"TorchRec and FBGEMM work only with the torch that they were built against ({sets})"
-    elif cpu_only and wheels == ["fbgemm-gpu"]:
-        cause = "fbgemm-gpu needs a CUDA build of torch, and this one is for the CPU only"
-    else:
-        return None
-
-    # Keep the user's torch where it has a match: it is by far the largest download.
-    target = torch_release if torch_release in MATCHED_SETS else next(iter(MATCHED_SETS))
-    wheel = "fbgemm-gpu-cpu" if cpu_only or wheels == ["fbgemm-gpu-cpu"] else "fbgemm-gpu"
-    pip = f"{shlex.quote(sys.executable)} -m pip"
-    commands = [f"{pip} uninstall -y {' '.join(wheels)}"] if wheels and wheels != [wheel] else []
-    if target != torch_release:
-        commands.append(f'{pip} install "torch=={target}.*"')
-    # Without --no-deps, TorchRec would bring fbgemm-gpu back on top of fbgemm-gpu-cpu.
-    flags = " --no-deps" if wheel == "fbgemm-gpu-cpu" else ""
-    release = MATCHED_SETS[target]
-    commands.append(f'{pip} install{flags} "torchrec=={release}.*" "{wheel}=={release}.*"')
-    versions = ", ".join(f"{name} {version}" for name, version in found.items())
-    return f"Found {versions}.\n{cause}. To mend it, run:\n\n    {' && '.join(commands)}"
+def _cuda_of(version: str) -> str | None:
+    """PyTorch's wheels of fbgemm-gpu name their build, as in 1.9.0+cu126. Others show it only in what they link to."""
+    if label := re.search(r"\+(?:cpu|rocm|cu(\d\d))", version):
+        return label[1]
+    spec = find_spec("fbgemm_gpu")
+    for library in Path(spec.origin).parent.glob("fbgemm_gpu_py.so") if spec and spec.origin else ():
+        with library.open("rb") as file, mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as content:
+            if runtime := re.search(rb"libcudart\.so\.(\d+)", content):
+                return runtime[1].decode()
+    return None
 
 
+@cache
 def require_matched_set() -> None:
-    """Raise ImportError unless torch, TorchRec and FBGEMM are releases that work together."""
-    if problem := mismatch():
-        raise ImportError(problem)
+    """Import TorchRec and FBGEMM, or raise an ImportError with the cause and the remedy. Call it before using them.
 
-
-class _RefuseImport(MetaPathFinder, Loader):
-    """Answers an import of TorchRec or FBGEMM with our message, in place of the linker's."""
-
-    def find_spec(
-        self, fullname: str, path: Sequence[str] | None, target: ModuleType | None = None
-    ) -> ModuleSpec | None:
-        # Raising here would also break code that only asks whether the package exists.
-        return ModuleSpec(fullname, self) if fullname in ("torchrec", "fbgemm_gpu") else None
-
-    def exec_module(self, module: ModuleType) -> None:
-        require_matched_set()
-
-
-def has_nvidia_driver() -> bool:
+    Whatever loads is used. Any but a matched set gets one warning.
+    """
+    found = Installation.find()
+    doubt = found.mismatch() or found.unlisted()
+    if doubt:
+        # Before the import, since a library that was built for another torch may crash the process.
+        warnings.warn(found.explain(doubt), stacklevel=2)
     try:
-        ctypes.CDLL("libcuda.so.1")
-    except OSError:
-        return False
-    return True
-
-
-def prepare() -> None:
-    """Must run before TorchRec is imported. Never raises, so that ``lightning-rec doctor`` always starts."""
-    if mismatch():
-        sys.meta_path.insert(0, _RefuseImport())
-    try:
-        ctypes.CDLL("libnvidia-ml.so.1")
-    except OSError:
-        # FBGEMM's CUDA wheel links against the driver's library even to run on the CPU.
-        stub = find_spec("lightning_rec._compat._nvml_stub")
-        if stub is not None:
-            ctypes.CDLL(stub.origin)
+        import_module("fbgemm_gpu")
+        import_module("torchrec")
+    except Exception as error:  # the linker's OSError, or whatever a missing operator or name leads to
+        failure = f"TorchRec is needed here, and cannot be imported ({type(error).__name__}: {error})"
+        raise ImportError(found.explain(f"{failure}.\n{doubt}" if doubt else failure)) from error

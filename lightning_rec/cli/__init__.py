@@ -7,8 +7,6 @@ from argparse import ArgumentParser
 from importlib import import_module
 from importlib.metadata import version
 
-from lightning_rec._compat.environment import mismatch
-
 # Each module has a main(), which parses sys.argv. Lightning starts the other ranks with that same sys.argv.
 SUBCOMMANDS = {
     "fit": ("lightning_rec.cli.training", "Train the reference ranker on a file, or on a synthetic click log."),
@@ -33,14 +31,24 @@ def _subcommand() -> str:
     return str(parser.parse_args(sys.argv[1:2]).subcommand)
 
 
+def _load_torchrec() -> None:
+    """The reference ranker is built on it."""
+    from lightning_rec._compat.environment import require_matched_set
+
+    try:
+        require_matched_set()
+    except ImportError as error:
+        sys.exit(f"lightning-rec: {error}")
+
+
 def main() -> None:
     subcommand = _subcommand()
     module, _ = SUBCOMMANDS[subcommand]
     if subcommand == "doctor":
         import_module(module).main()
         return
-    if problem := mismatch():
-        sys.exit(f"lightning-rec: {problem}")
+    if subcommand != "consolidate":
+        _load_torchrec()
 
     from lightning_rec.data import DataError
 

@@ -1,26 +1,36 @@
 """``lightning-rec doctor``: what is installed, what it will run on, and how to mend what is wrong."""
 
+import ctypes
 import os
 import platform
 import sys
 from argparse import ArgumentParser
 from collections.abc import Callable
+from functools import partial
 from importlib import import_module
 from importlib.util import find_spec
 
 import torch
 from tabulate import tabulate
 
-from lightning_rec._compat.environment import FBGEMM_WHEELS, has_nvidia_driver, installed, mismatch
+from lightning_rec._compat.environment import FBGEMM_WHEELS, Installation, installed
 
 _PACKAGES = ("lightning-rec", "torch", "torchrec", *FBGEMM_WHEELS, "lightning", "torchmetrics", "duckdb")
+
+
+def _has_nvidia_driver() -> bool:
+    try:
+        ctypes.CDLL("libcuda.so.1")
+    except OSError:
+        return False
+    return True
 
 
 def _gpus() -> str:
     if torch.version.cuda is None:
         return "none: this build of torch is for the CPU only"
     if not torch.cuda.is_available():
-        return "none visible" if has_nvidia_driver() else "none: no NVIDIA driver"
+        return "none visible" if _has_nvidia_driver() else "none: no NVIDIA driver"
     devices = map(torch.cuda.get_device_properties, range(torch.cuda.device_count()))
     return "\n".join(f"{gpu.name}, sm_{gpu.major}{gpu.minor}, {gpu.total_memory / 2**30:.0f} GiB" for gpu in devices)
 
@@ -41,14 +51,18 @@ def _cuda_kernels() -> str:
     return f"compiled on first use, by NVRTC {major}.{minor}"
 
 
-def _fbgemm_kernels() -> str:
-    import_module("torchrec")
-    return "CPU and CUDA" if installed("fbgemm-gpu") else "CPU"
+def _fbgemm_kernels(found: Installation) -> str:
+    try:
+        import_module("torchrec")
+    except Exception as error:
+        raise ImportError(found.explain(f"TorchRec cannot be imported ({error})")) from error
+    return f"CPU and CUDA {found.fbgemm_cuda}" if found.fbgemm_cuda else "CPU"
 
 
 def main() -> None:
     ArgumentParser("lightning-rec doctor", description=__doc__).parse_args(sys.argv[2:])
-    problems = [problem] if (problem := mismatch()) else []
+    found = Installation.find()
+    problems = [found.explain(mismatch)] if (mismatch := found.mismatch()) else []
 
     def attempt(name: str, probe: Callable[[], str]) -> tuple[str, str]:
         try:
@@ -64,10 +78,12 @@ def main() -> None:
         attempt("GPUs", _gpus),
         attempt("host kernels", _host_kernels),
         attempt("CUDA kernels", _cuda_kernels),
-        ("FBGEMM kernels", "cannot load") if problem else attempt("FBGEMM kernels", _fbgemm_kernels),
+        # A library that was built for another torch may crash the process, and the report with it.
+        ("FBGEMM kernels", "not tried") if mismatch else attempt("FBGEMM kernels", partial(_fbgemm_kernels, found)),
         ("FBGEMM_EXPERIMENTAL_TBE", os.environ.get("FBGEMM_EXPERIMENTAL_TBE", "unset")),
     ]
     print(tabulate(rows, tablefmt="plain", disable_numparse=True))
-    print("", *problems or ["No problems found."], sep="\n")
+    note = f" Note that {unlisted}." if (unlisted := found.unlisted()) else ""
+    print("", *problems or [f"No problems found.{note}"], sep="\n")
     if problems:
         sys.exit(1)

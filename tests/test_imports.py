@@ -1,0 +1,65 @@
+"""What an import loads, and that the strategy is found. Only a new interpreter can tell, so each script checks much."""
+
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+ROOT = Path(__file__).parents[1]
+
+
+def run(script, folder, *arguments):
+    path = os.pathsep.join([str(folder), str(ROOT)])
+    done = subprocess.run(
+        [sys.executable, "-c", script, *arguments],
+        cwd=folder,
+        env={**os.environ, "PYTHONPATH": path},
+        capture_output=True,
+        text=True,
+        timeout=240,
+    )
+    assert done.returncode == 0, done.stderr
+    return done.stdout.splitlines()
+
+
+US_FIRST = """
+import sys
+import lightning_rec
+
+def loaded(*names):
+    return [name for name in names if name in sys.modules]
+
+assert not loaded("torch", "lightning", "pytorch_lightning", "torchrec", "fbgemm_gpu", "duckdb", "pyarrow")
+import lightning
+assert not loaded("pytorch_lightning", "torchrec", "fbgemm_gpu", "duckdb", "pyarrow")
+import pytorch_lightning
+assert "rec_sharded" in pytorch_lightning.strategies.StrategyRegistry
+import torchrec
+print(type(lightning.Trainer(strategy="rec_sharded").strategy).__name__)
+"""
+
+
+def test_importing_us_loads_nothing_heavy_and_serves_later_imports_even_beside_unlisted_versions(tmp_path):
+    for name in ("torchrec", "fbgemm_gpu"):
+        record = tmp_path / f"{name}-1.2.0.dist-info"
+        record.mkdir()
+        (record / "METADATA").write_text(f"Metadata-Version: 2.1\nName: {name}\nVersion: 1.2.0\n")
+    assert "RecShardedStrategy" in run(US_FIRST, tmp_path)
+
+
+LIGHTNING_FIRST = """
+import sys
+import lightning, pytorch_lightning
+from lightning.pytorch.cli import LightningCLI
+from lightning.pytorch.demos.boring_classes import BoringModel
+
+assert "lightning_rec" not in sys.modules
+print(type(LightningCLI(BoringModel, run=False).trainer.strategy).__name__)
+for namespace in lightning.pytorch, pytorch_lightning:
+    print(type(namespace.strategies.StrategyRegistry.get("rec_sharded")).__name__)
+"""
+
+
+def test_a_class_path_needs_no_import_and_registers_the_name_with_what_was_imported_before(tmp_path):
+    (tmp_path / "run.yaml").write_text("trainer: {strategy: {class_path: lightning_rec.strategies.RecShardedStrategy}}")
+    assert run(LIGHTNING_FIRST, tmp_path, "--config=run.yaml").count("RecShardedStrategy") == 3
