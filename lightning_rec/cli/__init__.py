@@ -14,10 +14,7 @@ SUBCOMMANDS = {
     "test": ("lightning_rec.cli.training", "Measure a checkpoint on every row of a file."),
     "predict": ("lightning_rec.cli.predict", "Write a score for every row of a file, from a checkpoint."),
     "export": ("lightning_rec.cli.export", "Write a checkpoint's model as one file for serving."),
-    "consolidate": (
-        "lightning_rec.strategies.checkpoints.consolidation",
-        "Make one ordinary file of a sharded checkpoint.",
-    ),
+    "consolidate": ("lightning_rec.cli.consolidate", "Make one ordinary file of a sharded checkpoint."),
     "doctor": ("lightning_rec.cli.doctor", "Show versions, devices and kernels, and how to mend a mismatch."),
 }
 
