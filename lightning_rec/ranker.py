@@ -15,9 +15,9 @@ from torchmetrics import MeanMetric
 from torchrec import EmbeddingBagCollection, EmbeddingBagConfig, KeyedJaggedTensor
 from typing_extensions import override
 
+from lightning_rec.data.batches import Batch
 from lightning_rec.data.encoding import Encoding
 from lightning_rec.data.errors import DataError
-from lightning_rec.data.loader import Batch
 from lightning_rec.metrics import StreamingAUROC
 from lightning_rec.optim import SplitOptimizer
 from lightning_rec.strategies import RecShardedStrategy

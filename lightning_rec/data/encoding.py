@@ -2,6 +2,7 @@
 
 import re
 from dataclasses import asdict, dataclass
+from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -42,9 +43,19 @@ class Encoding:
     def table_rows(self) -> dict[str, int]:
         return self.categorical | self.multi_valued
 
+    @cached_property
+    def scales(self) -> NDArray[np.float32]:
+        """The means of the numeric columns, and their deviations."""
+        return np.array([*self.numeric.values()], np.float32).reshape(-1, 2).T
+
     @property
     def sparse_keys(self) -> list[str]:
-        """A key for each table. TorchRec makes module names of them, and gives "@" and "." a meaning."""
+        """A key for each table."""
+        return list(self._sparse_keys)
+
+    @cached_property
+    def _sparse_keys(self) -> list[str]:
+        # TorchRec makes module names of them, and gives "@" and "." a meaning.
         names = [re.sub(r"\W", "_", name) for name in self.table_rows]
         keys: list[str] = []
         for name in names:

@@ -2,15 +2,13 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass, field
-from typing import NamedTuple
 
 import numpy as np
 import torch
 from numpy.typing import NDArray
-from torch import Tensor
-from torchrec.sparse.jagged_tensor import KeyedJaggedTensor
 
-from lightning_rec.data.encoding import Encoding, squash
+from lightning_rec.data.batches import Batch, dense_features, sparse_features
+from lightning_rec.data.encoding import Encoding
 from lightning_rec.data.errors import DataError
 from lightning_rec.data.store import Rows, Store
 
@@ -18,14 +16,6 @@ from lightning_rec.data.store import Rows, Store
 BLOCK_ROWS = 1024
 WINDOW_BLOCKS = 128
 _STATE_VERSION = 1
-
-
-class Batch(NamedTuple):
-    """``dense`` is [rows, numeric columns]. ``labels`` holds 0.0 and 1.0, and is None when predicting."""
-
-    dense: Tensor
-    sparse: KeyedJaggedTensor
-    labels: Tensor | None
 
 
 class BatchBuilder:
@@ -39,36 +29,23 @@ class BatchBuilder:
                 f"Label column {contents.label!r} holds {min(unknown)!r}, but the model's classes are "
                 f"{encoding.classes}. Spell the labels as in the file that it was trained on."
             )
-        self.keys = encoding.sparse_keys
+        self.encoding = encoding
         self.labels = np.array([encoding.classes.index(value) for value in values], np.float32)
         self.numbers = [contents.numeric.index(name) for name in encoding.numeric]
-        self.mean, self.deviation = np.array([*encoding.numeric.values()], np.float32).reshape(-1, 2).T
         self.singles = [contents.categorical.index(name) for name in encoding.categorical]
-        self.single_rows = np.array([*encoding.categorical.values()], np.uint32)[:, None]
-        self.bags = {contents.multi_valued.index(name): rows for name, rows in encoding.multi_valued.items()}
+        self.bags = [contents.multi_valued.index(name) for name in encoding.multi_valued]
 
     def __call__(self, parts: list[Rows]) -> Batch:
         records = np.concatenate([part.records for part in parts]) if len(parts) > 1 else parts[0].records
-        size = len(records)
-        dense = (squash(records["numbers"].take(self.numbers, axis=1)) - self.mean) / self.deviation
-        dense[np.isnan(dense)] = 0  # a missing number counts as the mean
-
-        hashes = records["hashes"].T.take(self.singles, axis=0)
-        # NumPy vectorises division by a constant, but not the remainder.
-        ids = [(hashes - hashes // self.single_rows * self.single_rows).ravel()]
-        lengths = np.ones((len(self.keys), size), np.int32)
-        for key, (position, table_rows) in enumerate(self.bags.items(), start=len(self.singles)):
-            lengths[key] = records["bag_lengths"][:, position]
-            ids.append(np.concatenate([_bag_hashes(part, position) for part in parts]) % table_rows)
-        sparse = KeyedJaggedTensor(
-            self.keys,
-            torch.from_numpy(np.concatenate(ids, dtype=np.int64)),
-            lengths=torch.from_numpy(lengths.ravel()),
-            stride=size,
-            length_per_key=[size] * len(self.singles) + [len(bag) for bag in ids[1:]],
+        dense = dense_features(self.encoding, records["numbers"].take(self.numbers, axis=1))
+        sparse = sparse_features(
+            self.encoding,
+            records["hashes"].T.take(self.singles, axis=0),
+            records["bag_lengths"].T.take(self.bags, axis=0),
+            [np.concatenate([_bag_hashes(part, position) for part in parts]) for position in self.bags],
         )
         labels = torch.from_numpy(self.labels[records["label"]]) if len(self.labels) else None
-        return Batch(torch.from_numpy(dense), sparse, labels)
+        return Batch(dense, sparse, labels)
 
 
 def _bag_hashes(rows: Rows, position: int) -> NDArray[np.uint32]:

@@ -1,0 +1,48 @@
+"""Applies an encoding to numbers and hashes. Rows from a file and rows from a request both end here."""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+from torchrec.sparse.jagged_tensor import KeyedJaggedTensor
+
+from lightning_rec.data.encoding import Encoding, squash
+
+
+class Batch(NamedTuple):
+    """``dense`` is [rows, numeric columns]. ``labels`` holds 0.0 and 1.0, and is None when predicting."""
+
+    dense: Tensor
+    sparse: KeyedJaggedTensor
+    labels: Tensor | None
+
+
+def dense_features(encoding: Encoding, numbers: NDArray[np.float32]) -> Tensor:
+    """Scale ``numbers``, which is [rows, numeric columns]. A missing one is NaN, and counts as the mean."""
+    mean, deviation = encoding.scales
+    dense = (squash(numbers) - mean) / deviation
+    dense[np.isnan(dense)] = 0
+    return torch.from_numpy(dense)
+
+
+def sparse_features(
+    encoding: Encoding, hashes: NDArray[np.uint32], bag_lengths: NDArray[np.int32], bags: Sequence[NDArray[np.uint32]]
+) -> KeyedJaggedTensor:
+    """``hashes`` and ``bag_lengths`` are [columns, rows]. ``bags`` has the hashes of each multi-valued column."""
+    singles, size = hashes.shape
+    rows = np.array([*encoding.table_rows.values()], np.uint32)[:, None]
+    # NumPy vectorises division by a constant, but not the remainder.
+    ids = [(hashes - hashes // rows[:singles] * rows[:singles]).ravel()]
+    ids += [bag % table_rows for bag, table_rows in zip(bags, rows[singles:], strict=True)]
+    lengths = np.ones((len(rows), size), np.int32)
+    lengths[singles:] = bag_lengths
+    return KeyedJaggedTensor(
+        encoding.sparse_keys,
+        torch.from_numpy(np.concatenate(ids, dtype=np.int64)),
+        lengths=torch.from_numpy(lengths.ravel()),
+        stride=size,
+        length_per_key=[size] * singles + [len(bag) for bag in bags],
+    )
