@@ -55,6 +55,19 @@ class Ranks:
     size: int = 1
     per_node: int = 1
     control: dist.ProcessGroup | None = None
+    """Carries Python objects. None stands for the default group."""
+    group: dist.ProcessGroup | None = None
+    """Carries tensors. None stands for the default group."""
+
+    @classmethod
+    def of_default_group(cls, device: torch.device) -> "Ranks":
+        return cls(device, dist.get_rank(), dist.get_world_size()) if dist.is_initialized() else cls(device)
+
+    def sum(self, tensor: torch.Tensor) -> torch.Tensor:
+        """Add up the ranks' tensors, in place."""
+        if self.size > 1 and tensor.numel():
+            dist.all_reduce(tensor, group=self.group)
+        return tensor
 
     def vote(self, tag: int, *flags: bool) -> StatusAllReduce:
         return StatusAllReduce(self.control, tag, flags)
