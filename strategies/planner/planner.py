@@ -1,26 +1,17 @@
 """Decides where each table goes, and refuses a plan that does not fit."""
 
-import logging
 import os
-from collections import defaultdict
-from collections.abc import Hashable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from collections import Counter, defaultdict
+from collections.abc import Hashable, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 
 import torch
-from torch import nn
-from torchrec import DataType, EmbeddingBagCollection, EmbeddingBagConfig
-from torchrec.distributed.embeddingbag import EmbeddingBagCollectionSharder
-from torchrec.distributed.planner import EmbeddingShardingPlanner, ParameterConstraints, Topology
-from torchrec.distributed.planner.stats import NoopEmbeddingStats
-from torchrec.distributed.planner.storage_reservations import FixedPercentageStorageReservation
-from torchrec.distributed.planner.types import PlannerError
 
 from lightning_rec._common.ranks import Ranks
-from lightning_rec._compat.torchrec import declare_optimizer_state
+from lightning_rec._compat.environment import require_matched_set
 from lightning_rec.strategies.fused_optim.rules import STATE_NAMES, state_width
-from lightning_rec.strategies.tables.placement import KINDS, Kind, Placement, ShardSpec
+from lightning_rec.strategies.tables.placement import Kind, Placement, ShardSpec
 from lightning_rec.strategies.tables.table import ShardedTable
 from lightning_rec.tbe.spec import Rule
 
@@ -73,31 +64,41 @@ def plan(needs: Sequence[TableConstraints], ranks: Ranks) -> dict[ShardedTable, 
     memory = int(_USABLE * min(ranks.gather(memory_of(ranks.device))))
 
     def decide() -> list[Placement]:
-        placements = _search(needs, ranks, memory)
+        placements = _choose(needs, ranks, memory)
         _require_fit(needs, placements, ranks, memory)
         return placements
 
     return dict(zip((need.table for need in needs), ranks.from_first(decide), strict=True))
 
 
-def _search(needs: Sequence[TableConstraints], ranks: Ranks, memory: int) -> list[Placement]:
-    if ranks.size > 1 and needs:
+def _choose(needs: Sequence[TableConstraints], ranks: Ranks, memory: int) -> list[Placement]:
+    on_every_rank = (("row_wise",), ("data_parallel",))
+    if ranks.size > 1 and any(need.kinds not in on_every_rank for need in needs):
         # Ranks on the CPU draw on one pool, so one may take more than its share if there is no other way.
         share = memory // ranks.per_node
         on_cpu = [(list(map(_with_rows_together, needs)), share), (needs, share), (needs, memory)]
         for offered, capacity in [(needs, memory)] if ranks.device.type == "cuda" else on_cpu:
-            try:
-                with _no_warnings():
-                    chosen = _in_runs(needs, _ask_torchrec(offered, ranks, capacity))
-            except PlannerError:
-                continue
-            return [_place(need, kind, first, ranks) for need, (kind, first) in zip(needs, chosen, strict=True)]
-    # With one rank there is nothing to choose. With several, this is the plan whose sizes the refusal will give.
+            if chosen := _search(offered, ranks, capacity):
+                return [_place(need, *at, ranks) for need, at in zip(needs, _in_runs(needs, chosen), strict=True)]
+    # There is nothing to choose, or the search found nothing. Then this fits, or gives the refusal its sizes.
     evenest = "row_wise" if ranks.size > 1 else "table_wise"
     return [
         _place(need, evenest if evenest in need.kinds else need.kinds[0], index % ranks.size, ranks)
         for index, need in enumerate(needs)
     ]
+
+
+def _search(needs: Sequence[TableConstraints], ranks: Ranks, capacity: int) -> list[tuple[Kind, int]] | None:
+    require_matched_set()
+    from lightning_rec.strategies.planner.search import TableShape, search
+
+    def shape(need: TableConstraints) -> TableShape:
+        table, rule = need.table, max(need.rules, default=Rule.SGD)
+        return TableShape(
+            table.rows, table.width, table.dtype.itemsize, rule, need.kinds, need.column_shards(ranks.size)
+        )
+
+    return search([shape(need) for need in needs], ranks, capacity)
 
 
 def _with_rows_together(need: TableConstraints) -> TableConstraints:
@@ -119,17 +120,6 @@ def _in_runs(needs: Sequence[TableConstraints], chosen: list[tuple[Kind, int]]) 
     return [traded.get(index, place) for index, place in enumerate(chosen)]
 
 
-@contextmanager
-def _no_warnings() -> Iterator[None]:
-    """The planner warns, partly through the root logger, about how it is called, which no user can act on."""
-    before = logging.root.manager.disable
-    logging.disable(max(before, logging.WARNING))
-    try:
-        yield
-    finally:
-        logging.disable(before)
-
-
 def _place(need: TableConstraints, kind: Kind, first: int, ranks: Ranks) -> Placement:
     node = first - first % ranks.per_node
     holders = {
@@ -140,48 +130,14 @@ def _place(need: TableConstraints, kind: Kind, first: int, ranks: Ranks) -> Plac
     return Placement.over(kind, holders, need.table.rows, need.table.width)
 
 
-class _Sharder(EmbeddingBagCollectionSharder):  # type: ignore[misc]
-    """Offers every kind on every device, and no kernel that spills to the host or to disk."""
-
-    def sharding_types(self, compute_device_type: str) -> list[str]:
-        return list(KINDS)
-
-    def compute_kernels(self, sharding_type: str, compute_device_type: str) -> list[str]:
-        return ["dense" if sharding_type == "data_parallel" else "fused"]
-
-
-def _ask_torchrec(needs: Sequence[TableConstraints], ranks: Ranks, capacity: int) -> list[tuple[Kind, int]]:
-    """Each table's kind and first rank. The planner sees all tables as one collection, so it balances them all."""
-    configs, constraints = [], {}
-    for index, need in enumerate(needs):
-        table = need.table
-        data_type = DataType.FP16 if table.dtype.itemsize == 2 else DataType.FP32
-        configs.append(EmbeddingBagConfig(max(table.rows, 1), max(table.width, 1), f"t{index}", data_type))
-        constraints[f"t{index}"] = ParameterConstraints(
-            sharding_types=list(need.kinds), min_partition=max(table.width // need.column_shards(ranks.size), 1)
-        )
-    collection = EmbeddingBagCollection(configs, device=torch.device("meta"))
-    for need, parameter in zip(needs, collection.parameters(), strict=True):
-        declare_optimizer_state(parameter, max(need.rules, default=Rule.SGD))
-    memory: Mapping[str, int] = {"hbm_cap" if ranks.device.type == "cuda" else "ddr_cap": capacity}
-    planner = EmbeddingShardingPlanner(
-        Topology(ranks.size, ranks.device.type, local_world_size=ranks.per_node, **memory),
-        constraints=constraints,
-        storage_reservation=FixedPercentageStorageReservation(0.0),
-        stats=NoopEmbeddingStats(),
-    )
-    chosen = planner.plan(nn.ModuleDict({"tables": collection}), [_Sharder()]).plan["tables"]
-    return [(chosen[config.name].sharding_type, chosen[config.name].ranks[0]) for config in configs]
-
-
 def _require_fit(needs: Sequence[TableConstraints], placements: Sequence[Placement], ranks: Ranks, memory: int) -> None:
     sharing = 1 if ranks.device.type == "cuda" else ranks.per_node
-    for first in range(0, ranks.size, sharing):
-        sizes = {
-            need: sum(need.bytes_in(placement.shard_of(rank)) for rank in range(first, first + sharing))
-            for need, placement in zip(needs, placements, strict=True)
-        }
-        if sum(sizes.values()) <= memory:
+    pools: list[Counter[TableConstraints]] = [Counter() for _ in range(0, ranks.size, sharing)]
+    for need, placement in zip(needs, placements, strict=True):
+        for shard in placement.shards:
+            pools[shard.rank // sharing][need] += need.bytes_in(shard)
+    for first, sizes in zip(range(0, ranks.size, sharing), pools, strict=True):
+        if sizes.total() <= memory:
             continue
         largest = max(sizes, key=sizes.__getitem__)
         where = f"the GPU of rank {first}" if ranks.device.type == "cuda" else f"the host of rank {first}"
@@ -192,7 +148,7 @@ def _require_fit(needs: Sequence[TableConstraints], placements: Sequence[Placeme
             "RowWiseAdagrad, whose state is small."
         )
         raise MemoryError(
-            f"The tables and their optimizer state need {format_bytes(sum(sizes.values()))} on {where}, which has "
+            f"The tables and their optimizer state need {format_bytes(sizes.total())} on {where}, which has "
             f"{format_bytes(memory / _USABLE)}, of which they may take {_USABLE:.0%}. The largest there is "
             f"'{largest.table.name}', with {format_bytes(sizes[largest])}. {remedy}"
         )
