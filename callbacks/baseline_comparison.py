@@ -16,10 +16,10 @@ from typing_extensions import override
 
 from lightning_rec.callbacks._baseline import record, report
 from lightning_rec.callbacks._baseline.checks import Tolerances, tolerances_of
+from lightning_rec.callbacks._baseline.reference import ReferenceModel
 from lightning_rec.callbacks._baseline.report import StepResult
 from lightning_rec.callbacks._baseline.step import ComparedStep
 from lightning_rec.callbacks._baseline.tables import row_tables
-from lightning_rec.callbacks._baseline.twin import Twin
 from lightning_rec.callbacks._baseline.world import World
 from lightning_rec.callbacks._patching import Around
 from lightning_rec.callbacks.compile_model import CompileModel
@@ -29,7 +29,7 @@ from lightning_rec.strategies.pipeline.loops import is_new_training_batch
 
 
 class BaselineComparison(Callback):
-    """Repeats a fit's first steps on an eager, unsharded, unpipelined twin with plain torch optimizers.
+    """Repeats a fit's first steps on an eager, unsharded, unpipelined reference model with plain torch optimizers.
 
     It compares the loss, the outputs, the dense weights, the table rows that were looked up, and the
     optimizer's state. The run itself goes exactly as it would without the callback.
@@ -45,8 +45,8 @@ class BaselineComparison(Callback):
             log_dir.
         save_record: A file in which to keep the record of this run.
         compare_with: The record of an earlier run, which this one must match too.
-        max_table_copy_mb: The twin copies tables whole up to this total, and keeps only rows of the rest.
-        share: Attributes of the model that the twin uses as they are, because they are big or cannot be
+        max_table_copy_mb: The reference model copies tables whole up to this total, and keeps only rows of the rest.
+        share: Attributes of the model that the reference model uses as they are, because they are big or cannot be
             copied.
     """
 
@@ -147,9 +147,9 @@ class BaselineComparison(Callback):
         if trainer.global_step != self._begun or batch_idx % trainer.accumulate_grad_batches == 0:
             self._begun, self._step = trainer.global_step, None
             if len(self._results) < self._steps or (self._compiling and self._awaits_compiled_steps):
-                twin = Twin(pl_module, self._tables, self._world, self._share)
+                reference = ReferenceModel(pl_module, self._tables, self._world, self._share)
                 recording = self._save_record is not None or self._compare_with is not None
-                self._step = ComparedStep(trainer.global_step, twin, self._tolerances, recording)
+                self._step = ComparedStep(trainer.global_step, reference, self._tolerances, recording)
         if self._step is not None:
             self._step.stopwatch.switch(True)
 
@@ -245,14 +245,14 @@ class BaselineComparison(Callback):
 def _refuse_unfit_loop(trainer: Trainer, model: LightningModule) -> None:
     if not model.automatic_optimization:
         raise ValueError(
-            "BaselineComparison cannot follow manual optimization, because its twin's step would drive the "
+            "BaselineComparison cannot follow manual optimization, because its reference model's step would drive the "
             "run's own optimizers. Compare a version of the model with automatic optimization, or remove "
             "the callback."
         )
     if "dataloader_iter" in signature(model.training_step).parameters:
         raise ValueError(
             "BaselineComparison cannot repeat a `training_step` that takes `dataloader_iter`, because its "
-            "twin would use up batches. Take `batch` instead, or remove the callback."
+            "reference would use up batches. Take `batch` instead, or remove the callback."
         )
     # DeepSpeed's strategy is a DDPStrategy too, and the only one that accumulates gradients itself.
     strategy = trainer.strategy
@@ -288,6 +288,6 @@ def _refuse_unfit_sharing(model: LightningModule, names: list[str]) -> None:
         weights = value.parameters() if parts else [value] if isinstance(value, Tensor) else []
         if any(weight.requires_grad for weight in weights) or any(map(attachment_of, parts)):
             raise ValueError(
-                f"`share` names '{name}', which holds trainable weights or a fused table, so the twin would "
+                f"`share` names '{name}', which holds trainable weights or a fused table, so the reference model would "
                 "disturb the run. Take it out of `share`."
             )

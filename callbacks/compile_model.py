@@ -10,10 +10,10 @@ from lightning.pytorch import Callback, LightningModule, Trainer
 from torchrec import KeyedJaggedTensor
 from typing_extensions import override
 
-from lightning_rec.callbacks._compiling import Compilation, check_backend
-from lightning_rec.callbacks._hoisting import Hoisting
+from lightning_rec.callbacks._compile.compilation import Compilation, check_backend
+from lightning_rec.callbacks._compile.hoisting import Hoisting
+from lightning_rec.callbacks._compile.step_parts import mark_jagged, replacements
 from lightning_rec.callbacks._patching import Around, replaced
-from lightning_rec.callbacks._step_parts import mark_jagged, replacements
 from lightning_rec.strategies.pipeline.batch_parts import leaves
 from lightning_rec.strategies.pipeline.loops import is_new_training_batch
 

@@ -10,8 +10,8 @@ from torch import Tensor
 from torch.optim import Optimizer
 from typing_extensions import override
 
-from lightning_rec.callbacks._compiling import Compilation, check_backend, with_own_cache
-from lightning_rec.callbacks._dense_updates import Bucket, next_buckets, update, why_eager
+from lightning_rec.callbacks._compile.compilation import Compilation, check_backend, with_own_cache
+from lightning_rec.callbacks._compile.dense_updates import Bucket, next_buckets, update, why_eager
 from lightning_rec.optim.split import parts_of
 
 

@@ -1,4 +1,4 @@
-"""Measures how far the run is from the twin, and says how far it may be."""
+"""Measures how far the run is from the reference model, and says how far it may be."""
 
 import math
 from collections.abc import Iterable, Iterator
@@ -9,8 +9,8 @@ from lightning.pytorch import LightningModule
 from torch import Tensor
 
 from lightning_rec.callbacks._baseline.prediction import Expected
+from lightning_rec.callbacks._baseline.reference import Outputs
 from lightning_rec.callbacks._baseline.tables import RowTable
-from lightning_rec.callbacks._baseline.twin import Outputs
 
 _ENOUGH_FOR_A_MEAN = 100
 
@@ -55,8 +55,8 @@ def tolerances_of(model: LightningModule, tables: Iterable[RowTable]) -> Toleran
     return max(_TOLERANCES[dtype] for dtype in dtypes if dtype in _TOLERANCES)
 
 
-def check_outputs(run: Outputs, twin: Outputs, tolerance: float) -> Iterator[Check]:
-    for name, expected in twin.items():
+def check_outputs(run: Outputs, reference: Outputs, tolerance: float) -> Iterator[Check]:
+    for name, expected in reference.items():
         # DDP reaches `training_step` through `forward`, so the run may have one more output of that.
         actual = run.get(name, [])[: len(expected)]
         if expected and len(actual) == len(expected):
@@ -116,7 +116,7 @@ def worst(checks: Iterable[Check]) -> list[Check]:
 
 
 def _where_unequal(difference: Tensor, actual: Tensor, expected: Tensor) -> Tensor:
-    """An infinity or a NaN that the twin has too is no mismatch."""
+    """An infinity or a NaN that the reference model has too is no mismatch."""
     return difference.masked_fill((actual == expected) | (actual.isnan() & expected.isnan()), 0.0)
 
 

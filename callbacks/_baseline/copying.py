@@ -66,7 +66,7 @@ def copy_of(value: T, memo: dict[int, Any] | None = None) -> T:
 
 
 class _QuietTrainer:
-    """The Trainer as the twin sees it. What the twin assigns stays here, and what it logs goes nowhere."""
+    """The Trainer as the reference model sees it. What it assigns stays here, and what it logs goes nowhere."""
 
     def __init__(self, trainer: Trainer) -> None:
         self._trainer = trainer
@@ -90,21 +90,21 @@ def plain_copy(model: LightningModule, weights: Mapping[Tensor, Tensor], shared:
         memo[id(module)] = object.__new__(attachment.plain_class)
         memo[id(attachment)] = None
     try:
-        twin = copy_of(model, memo)
+        reference = copy_of(model, memo)
         for module in sharded:
             vars(memo[id(module)]).update(copy_of(module.__getstate__(), memo))
     except Exception as error:
         raise TypeError(
-            f"BaselineComparison cannot copy the model for its twin: {error}. Name the attribute that holds "
-            "this in `share`, and the twin will use the model's own."
+            f"BaselineComparison cannot copy the model for its reference model: {error}. Name the attribute that holds "
+            "this in `share`, and the reference model will use the model's own."
         ) from error
-    twin.trainer = cast(Trainer, quiet)
-    attributes = vars(twin)
+    reference.trainer = cast(Trainer, quiet)
+    attributes = vars(reference)
     # `torch.compile(model)` leaves methods on the instance, which are bound to the run's model.
-    for name in [name for name, value in attributes.items() if hasattr(type(twin), name) and _is_compiled(value)]:
+    for name in [name for name, value in attributes.items() if hasattr(type(reference), name) and _is_compiled(value)]:
         del attributes[name]
     attributes.update(dict.fromkeys(("log", "log_dict", "print"), _ignore))
-    return twin
+    return reference
 
 
 def _is_compiled(value: object) -> bool:
@@ -116,26 +116,26 @@ def _ignore(*args: Any, **kwargs: Any) -> None:
 
 
 def copy_of_parameter(weight: nn.Parameter) -> nn.Parameter:
-    twin = nn.Parameter(weight.detach().clone(), weight.requires_grad)
-    vars(twin).update(vars(weight))
+    reference = nn.Parameter(weight.detach().clone(), weight.requires_grad)
+    vars(reference).update(vars(weight))
     for hook in (weight._backward_hooks or {}).values() if weight.requires_grad else ():
-        twin.register_hook(hook)
-    return twin
+        reference.register_hook(hook)
+    return reference
 
 
 def plain_optimizer(optimizer: Optimizer, weights: Mapping[Tensor, Tensor], state: dict[Tensor, Any]) -> Optimizer:
     """An optimizer of the same class and settings for other parameters, without the run's hooks."""
-    twin = object.__new__(type(optimizer))
+    reference = object.__new__(type(optimizer))
     for name, value in vars(optimizer).items():
         if name not in ("state", "param_groups", "parts", "step"):
-            vars(twin)[name] = OrderedDict() if name.endswith("_hooks") else copy_of(value)
-    twin.state = state  # type: ignore[assignment]
-    if isinstance(twin, JoinedOptimizer):
-        twin.parts = [plain_optimizer(part, weights, state) for part in cast(JoinedOptimizer, optimizer).parts]
-        twin.param_groups = [group for part in twin.parts for group in part.param_groups]
+            vars(reference)[name] = OrderedDict() if name.endswith("_hooks") else copy_of(value)
+    reference.state = state  # type: ignore[assignment]
+    if isinstance(reference, JoinedOptimizer):
+        reference.parts = [plain_optimizer(part, weights, state) for part in cast(JoinedOptimizer, optimizer).parts]
+        reference.param_groups = [group for part in reference.parts for group in part.param_groups]
     else:
-        twin.param_groups = [
+        reference.param_groups = [
             {name: [weights[p] for p in value] if name == "params" else copy_of(value) for name, value in group.items()}
             for group in optimizer.param_groups
         ]
-    return twin
+    return reference

@@ -11,8 +11,8 @@ from torch import Tensor, nn
 from torch.optim import SGD, Adagrad, Adam, Optimizer
 
 from lightning_rec.callbacks._baseline.copying import RandomState, copy_of, plain_optimizer
+from lightning_rec.callbacks._baseline.reference import ReferenceModel
 from lightning_rec.callbacks._baseline.tables import RowTable
-from lightning_rec.callbacks._baseline.twin import Twin
 from lightning_rec.optim.split import parts_of
 from lightning_rec.strategies.fused_optim.updates import steps_taken
 
@@ -28,7 +28,7 @@ _ERRORS: tuple[Error, ...] = (
 
 @dataclass
 class Expected:
-    """A tensor before and after the twin's update, and the range that rounding in the gradient allows."""
+    """A tensor before and after the reference model's update, and the range that rounding in the gradient allows."""
 
     before: Tensor
     after: Tensor
@@ -38,7 +38,7 @@ class Expected:
 
 @dataclass
 class Slot:
-    """A parameter of the run with the twin's copy, which for a `RowTable` has only the rows in ``ids``."""
+    """A parameter of the run with the reference model's copy, which for a `RowTable` has only the rows in ``ids``."""
 
     name: str
     source: Tensor
@@ -61,16 +61,16 @@ class Slot:
 class Prediction:
     """Made after the run's backward and before its update. Collective."""
 
-    def __init__(self, twin: Twin, optimizer: Optimizer, gradient_error: float) -> None:
-        self._twin, self._optimizer = twin, optimizer
-        self.slots = [*self._dense_slots(), *map(self._table_slot, twin.tables)]
+    def __init__(self, reference: ReferenceModel, optimizer: Optimizer, gradient_error: float) -> None:
+        self._reference, self._optimizer = reference, optimizer
+        self.slots = [*self._dense_slots(), *map(self._table_slot, reference.tables)]
         self._states = {slot.source: slot.read_state(optimizer) for slot in self.slots}
         for slot in self.slots:
             if slot.weight.grad is not None:
-                slot.weight.grad.div_(twin.world.size * (twin.loss_scale or 1.0))
+                slot.weight.grad.div_(reference.world.size * (reference.loss_scale or 1.0))
         unclipped = {slot.name: _typical_size(slot) for slot in self.slots}
-        with RandomState(twin.world.device).replayed(), twin.isolated():
-            with twin.stopwatch.switched(True):
+        with RandomState(reference.world.device).replayed(), reference.isolated():
+            with reference.stopwatch.switched(True):
                 self._settings = self._finish_gradients()
             results = self._step(None, {})
             self.expected = {key: Expected(before, after, after, after) for key, (before, after) in results.items()}
@@ -84,37 +84,37 @@ class Prediction:
                     entry.low, entry.high = torch.minimum(entry.low, after), torch.maximum(entry.high, after)
 
     def _dense_slots(self) -> Iterator[Slot]:
-        twin, by_rows = self._twin, {table.module.weight for table in self._twin.tables}
+        reference, by_rows = self._reference, {table.module.weight for table in self._reference.tables}
         slots = [
-            Slot(name, source, twin.weights[source])
-            for name, source in twin.run_model.named_parameters()
-            if source in twin.weights and source not in by_rows
+            Slot(name, source, reference.weights[source])
+            for name, source in reference.run_model.named_parameters()
+            if source in reference.weights and source not in by_rows
         ]
-        everyones = twin.world.gather([slot.weight.grad is not None for slot in slots])
+        everyones = reference.world.gather([slot.weight.grad is not None for slot in slots])
         for slot, *has_gradient in zip(slots, *everyones, strict=True):
             if any(has_gradient):
                 grad = slot.weight.grad
-                with twin.stopwatch.switched(True):
-                    slot.weight.grad = twin.world.sum(torch.zeros_like(slot.weight) if grad is None else grad)
+                with reference.stopwatch.switched(True):
+                    slot.weight.grad = reference.world.sum(torch.zeros_like(slot.weight) if grad is None else grad)
             yield slot
 
     def _table_slot(self, table: RowTable) -> Slot:
         ids, looked_up, gradient = table.take_gradient()
         weight = nn.Parameter(table.read(ids), table.module.weight.requires_grad)
         weight.grad = gradient
-        self._twin.model.get_submodule(table.name).weight = weight
+        self._reference.model.get_submodule(table.name).weight = weight
         return Slot(f"{table.name}.weight", table.module.weight, weight, table, ids, looked_up)
 
     def _finish_gradients(self) -> Optimizer | None:
         """Clip, through the model's own hooks. Returns None if the scaler would skip the step."""
-        twin, model, trainer = self._twin, self._twin.model, self._twin.run_model.trainer
+        reference, model, trainer = self._reference, self._reference.model, self._reference.run_model.trainer
         grads = [slot.weight.grad for slot in self.slots if slot.weight.grad is not None]
         weights = {slot.source: slot.weight for slot in self.slots}
         # A parameter of a shared module has no copy, and no gradient either.
         others = {p: nn.Parameter(torch.empty(0)) for group in self._optimizer.param_groups for p in group["params"]}
         optimizer = plain_optimizer(self._optimizer, others | weights, defaultdict(dict))
         model.trainer.optimizers = [optimizer]
-        overflow = twin.loss_scale is not None and not all(_values(grad).isfinite().all() for grad in grads)
+        overflow = reference.loss_scale is not None and not all(_values(grad).isfinite().all() for grad in grads)
         model.on_after_backward()
         model.on_before_optimizer_step(optimizer)
         model.configure_gradient_clipping(optimizer, trainer.gradient_clip_val, trainer.gradient_clip_algorithm)
@@ -146,7 +146,7 @@ class Prediction:
             tables = {weights[slot.weight]: slot for slot in self.slots if slot.table and slot.table.lazy}
             for part in parts_of([optimizer]):
                 _follow_the_rule_of_rows(part, tables)
-            with self._twin.stopwatch.switched(error is None):
+            with self._reference.stopwatch.switched(error is None):
                 optimizer.step()
         results: dict[tuple[str, str | None], tuple[Tensor, Tensor]] = {}
         for slot in self.slots:

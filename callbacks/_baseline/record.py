@@ -45,7 +45,7 @@ def sketch(change: Tensor, rows: Tensor | None = None) -> list[float]:
 
 
 def check_against(recorded: Entry, entry: Entry, tolerances: Tolerances) -> Iterator[Check]:
-    # Unlike the twin, an earlier run does not start each step from this run's weights, so their losses drift
+    # Unlike the reference model, an earlier run does not start each step from this run's weights, so their losses drift
     # apart.
     losses = torch.tensor([entry.loss, recorded.loss], dtype=torch.float64)
     yield Check("loss against the record", output_error(*losses), 10 * tolerances.output)

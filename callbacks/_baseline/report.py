@@ -51,7 +51,7 @@ def mismatch_message(result: StepResult) -> str:
             "on while you compare."
         )
     elif all(check.tensor.endswith("against the record") for check in failures):
-        advice = "The run agrees with its twin, so look for a change of data, seed, model or settings."
+        advice = "The run agrees with its reference model, so look for a change of data, seed, model or settings."
     else:
         advice = "To find the cause, turn off compiling, the pipeline and sharding one at a time."
     compiled = ", which was compiled" if result.compiled else ""

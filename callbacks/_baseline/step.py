@@ -12,17 +12,17 @@ from torch.optim import Optimizer
 from lightning_rec.callbacks._baseline import record
 from lightning_rec.callbacks._baseline.checks import Check, Tolerances, allowance, check_outputs, check_update, worst
 from lightning_rec.callbacks._baseline.prediction import Expected, Prediction, Slot
+from lightning_rec.callbacks._baseline.reference import ReferenceModel, Stopwatch, outputs_of, watching
 from lightning_rec.callbacks._baseline.report import BATCH, StepResult
-from lightning_rec.callbacks._baseline.twin import Stopwatch, Twin, outputs_of, watching
 
 
 class ComparedStep:
     """Call `training_step` for each batch, `predict` before the update, `compare` after it, and `finish`."""
 
-    def __init__(self, number: int, twin: Twin, tolerances: Tolerances, recording: bool) -> None:
-        self.number, self._twin, self._tolerances, self._recording = number, twin, tolerances, recording
-        self.stopwatch = Stopwatch(twin.world.device)
-        """The run's time, which stands still while the twin works."""
+    def __init__(self, number: int, reference: ReferenceModel, tolerances: Tolerances, recording: bool) -> None:
+        self.number, self._reference, self._tolerances, self._recording = number, reference, tolerances, recording
+        self.stopwatch = Stopwatch(reference.world.device)
+        """The run's time, which stands still while the reference model works."""
         self.predicted = False
         self._prediction: Prediction | None = None
         self._compiled, self._lost_batches = False, 0
@@ -34,16 +34,16 @@ class ComparedStep:
         self, run: Callable[..., Any], args: tuple[Any, ...], passed_over: list[Any], compiled: bool
     ) -> Any:
         """``passed_over`` holds the batches that the loader gave before this one, and no step has had."""
-        twin, model = self._twin, self._twin.run_model
+        reference, model = self._reference, self._reference.run_model
         self._compiled |= compiled
         self._lost_batches += len(passed_over)
         with self.stopwatch.switched(False):
-            twin.take((passed_over[0], *args[1:]) if passed_over else args)
+            reference.take((passed_over[0], *args[1:]) if passed_over else args)
         # A hook inside a compiled step would change its graphs.
         with watching(model, not compiled) as outputs:
             returned = run(*args)
         with self.stopwatch.switched(False):
-            actual, expected = outputs | outputs_of(returned, model), twin.run(not compiled)
+            actual, expected = outputs | outputs_of(returned, model), reference.run(not compiled)
             if model.global_rank:  # DDP has replaced this rank's buffers by the first rank's.
                 expected = {name: value for name, value in expected.items() if not name.startswith("buffer ")}
             self._checks += check_outputs(actual, expected, self._tolerances.output)
@@ -52,7 +52,7 @@ class ComparedStep:
 
     def predict(self, optimizer: Optimizer) -> None:
         with self.stopwatch.switched(False):
-            self._prediction, self.predicted = (Prediction(self._twin, optimizer, self._tolerances.output), True)
+            self._prediction, self.predicted = (Prediction(self._reference, optimizer, self._tolerances.output), True)
 
     def compare(self, optimizer: Optimizer) -> None:
         prediction, self._prediction = self._prediction, None
@@ -77,20 +77,20 @@ class ComparedStep:
 
     def finish(self, recorded: record.Entry | None) -> tuple[StepResult, record.Entry]:
         """The same on every rank."""
-        twin = self._twin
-        own = [Check(BATCH, self._lost_batches, 0), *self._checks], self._losses, twin.draws_alike
-        checks, losses, draws_alike = zip(*twin.world.gather(own), strict=True)
+        reference = self._reference
+        own = [Check(BATCH, self._lost_batches, 0), *self._checks], self._losses, reference.draws_alike
+        checks, losses, draws_alike = zip(*reference.world.gather(own), strict=True)
         loss, baseline_loss = (fmean(pair[side] for pairs in losses for pair in pairs) for side in (0, 1))
         entry = record.Entry(loss, self._changes)
         against_record = [] if recorded is None else record.check_against(recorded, entry, self._tolerances)
-        everyones = twin.world.gather(list(against_record))
+        everyones = reference.world.gather(list(against_record))
         result = StepResult(
             self.number,
             self._compiled,
             loss,
             baseline_loss,
             1000 * self.stopwatch.seconds,
-            1000 * twin.stopwatch.seconds,
+            1000 * reference.stopwatch.seconds,
             worst(check for of_rank in (*checks, *everyones) for check in of_rank),
             all(draws_alike),
         )

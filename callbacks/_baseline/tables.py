@@ -1,4 +1,4 @@
-"""The twin's form of a table that is fused or too big to copy: only the rows that one step looks up."""
+"""The reference model's form of a table that is fused or too big to copy: only the rows that one step looks up."""
 
 from collections import Counter
 from collections.abc import Sequence
@@ -21,7 +21,7 @@ _SAMPLED_ROWS = 256
 
 
 class _Withheld(ShardParameter):
-    """The twin's weight for a table that it has no copy of."""
+    """The reference model's weight for a table that it has no copy of."""
 
     @classmethod
     def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
@@ -56,7 +56,7 @@ class RowTable:
         return self._sharded is None or self._sharded.replicated
 
     def stand_in(self) -> Tensor:
-        """What the twin's step finds in ``weight``."""
+        """What the reference model's step finds in ``weight``."""
         weight = self.module.weight
         if self._copied and self._whole:
             return nn.Parameter(weight.detach().clone(), weight.requires_grad)
@@ -133,7 +133,7 @@ class RowTable:
 def row_tables(
     model: nn.Module, strategy: object, optimizers: Sequence[Optimizer], world: World, copy_bytes: float
 ) -> list[RowTable]:
-    """The tables that the twin holds by rows. It copies the others, and treats them as dense layers."""
+    """The tables that the reference model holds by rows. It copies the others, and treats them as dense layers."""
     tables = {name: module for name, module in model.named_modules() if isinstance(module, TableModule)}
     in_collections = {
         member

@@ -160,7 +160,7 @@ class Closing(Plain):
         (Plain, {"share": ["nothing"]}, "no such attribute"),
     ],
 )
-def test_what_the_twin_cannot_do_is_refused_with_the_cause(model, options, message):
+def test_what_the_reference_model_cannot_do_is_refused_with_the_cause(model, options, message):
     with pytest.raises((ValueError, TypeError, RuntimeError), match=message):
         train(model, **options)
 

@@ -1,6 +1,6 @@
 """Runs the batches of one optimizer step through an eager, unsharded copy of the model.
 
-The twin starts every optimizer step from the run's own weights and state. So rounding errors never add up, a
+The reference model starts every optimizer step from the run's own weights and state. So rounding errors never add up, a
 mismatch shows in the step that caused it, and a table costs only the rows of that step.
 """
 
@@ -48,7 +48,7 @@ class Stopwatch:
             self.switch(was_on)
 
 
-class Twin:
+class ReferenceModel:
     """For each batch: `take` before the run's step, and `run` after it, before the weights change."""
 
     model: LightningModule
@@ -99,7 +99,7 @@ class Twin:
         def refuse(module: nn.Module, args: Any) -> None:
             if module in self._private_modules:
                 raise RuntimeError(
-                    f"BaselineComparison's twin called the run's own {type(module).__name__}, through a "
+                    f"BaselineComparison's reference model called the run's own {type(module).__name__}, through a "
                     "lambda or a global that a copy cannot replace. Reach the module through a method of "
                     "the model instead."
                 )

@@ -10,8 +10,8 @@ from torch._dynamo.eval_frame import skip_code
 from torchmetrics import Metric, MetricCollection
 from torchrec import EmbeddingBagCollection, EmbeddingCollection, JaggedTensor, KeyedJaggedTensor
 
-from lightning_rec.callbacks._compiling import INTENDED_BREAK, with_own_cache
-from lightning_rec.callbacks._hoisting import Hoisting
+from lightning_rec.callbacks._compile.compilation import INTENDED_BREAK, with_own_cache
+from lightning_rec.callbacks._compile.hoisting import Hoisting
 from lightning_rec.strategies.lookup.modules import attachment_of
 
 Replacement = tuple[object, str, Callable[..., Any]]
