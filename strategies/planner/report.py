@@ -1,32 +1,18 @@
 """The plan, as a table for people."""
 
 from collections.abc import Sequence
-from typing import NamedTuple
 
 from tabulate import tabulate
 
 from lightning_rec._common.ranks import Ranks
 from lightning_rec.strategies.fused_optim.rules import leaves_other_rows_alone
-from lightning_rec.strategies.planner.planner import TableConstraints, format_bytes
-from lightning_rec.strategies.tables.placement import Placement
-from lightning_rec.tbe.backends.choice import Choice
-from lightning_rec.tbe.spec import Step
+from lightning_rec.strategies.planner.choices import PlanEntry
+from lightning_rec.strategies.planner.planner import format_bytes
 
 _LOOKED_UP_ROWS = (
     "A fused table's rows change only in steps that look them up, as under torch.optim.SparseAdam. "
     "With Adam, momentum or weight decay, that differs from a dense update."
 )
-
-
-class PlanEntry(NamedTuple):
-    """All that has been decided for one table."""
-
-    need: TableConstraints
-    placement: Placement
-    kernel: Choice | None
-    """None for an ordinary parameter."""
-    optimizers: list[str]
-    steps: list[Step]
 
 
 def describe_plan(rows: Sequence[PlanEntry], ranks: Ranks) -> str:

@@ -1,0 +1,125 @@
+"""Decides each table's place and kernel, from the user's options and the table's optimizers."""
+
+from collections import defaultdict
+from collections.abc import Mapping, Sequence
+from typing import NamedTuple
+
+from lightning.pytorch.utilities import rank_zero_warn
+from torch.optim import Optimizer
+
+from lightning_rec._common.ranks import Ranks
+from lightning_rec.optim import SplitOptimizer
+from lightning_rec.strategies.fused_optim.rules import Group, fused_step, no_fused_form
+from lightning_rec.strategies.fused_optim.updates import uses
+from lightning_rec.strategies.planner.planner import TableConstraints, plan
+from lightning_rec.strategies.tables.discovery import Found, is_named, require_known
+from lightning_rec.strategies.tables.placement import KINDS, Kind, Placement
+from lightning_rec.strategies.tables.table import ShardedTable
+from lightning_rec.tbe.backends.choice import Choice, choose_kernel, prefers_fbgemm
+from lightning_rec.tbe.spec import Rule, Step
+
+
+class PlanEntry(NamedTuple):
+    """All that has been decided for one table."""
+
+    need: TableConstraints
+    placement: Placement
+    kernel: Choice | None
+    """None for an ordinary parameter."""
+    optimizers: list[str]
+    steps: list[Step]
+
+
+class Choices:
+    """It adds the tables whose optimizer has no fused form to ``found.unfused``, and changes nothing else."""
+
+    def __init__(
+        self, found: Found, ranks: Ranks, sharding: str | Mapping[str, str], use_experimental_tbe: bool | None
+    ) -> None:
+        if not isinstance(sharding, str):
+            require_known("sharding", sharding, found.tables)
+        self._found, self._ranks = found, ranks
+        self._sharding, self._use_experimental_tbe = sharding, use_experimental_tbe
+
+    @property
+    def _fused(self) -> list[ShardedTable]:
+        return [table for table in self._found.tables if table not in self._found.unfused]
+
+    def make(self, optimizers: Sequence[Optimizer]) -> dict[ShardedTable, PlanEntry]:
+        """Collective."""
+        groups: dict[ShardedTable, list[tuple[Optimizer, Group]]] = defaultdict(list)
+        for optimizer, group, table in uses(optimizers, self._found.tables):
+            groups[table].append((optimizer, group))
+        self._unfuse(groups)
+        steps = {table: [fused_step(*use) for use in groups[table]] for table in self._fused}
+        may_replicate = not any(isinstance(o, SplitOptimizer) and o.separates_non_fused for o in optimizers)
+        needs = [
+            self._need(table, steps.get(table, []), bool(groups[table]), may_replicate) for table in self._found.tables
+        ]
+        settled = all(n.unfused or (n.table.ranks is not None and n.table.placement.kind in n.kinds) for n in needs)
+        if settled and not optimizers:
+            placements = {need.table: self._present_placement(need) for need in needs}
+        else:
+            placements = plan(needs, self._ranks)
+        entries = {}
+        for need in needs:
+            table, placement = need.table, placements[need.table]
+            choice = None if need.unfused else self._kernel(table, placement, steps[table], bool(optimizers))
+            names = [type(optimizer).__name__ for optimizer, _ in groups[table]]
+            entries[table] = PlanEntry(need, placement, choice, names, steps.get(table, []))
+        return entries
+
+    def _present_placement(self, need: TableConstraints) -> Placement:
+        everywhere = Placement.over("data_parallel", range(self._ranks.size), need.table.rows, need.table.width)
+        return everywhere if need.unfused else need.table.placement
+
+    def forced_kind(self, table: ShardedTable) -> Kind | None:
+        sharding = self._sharding
+        if not isinstance(sharding, str):
+            sharding = next((kind for name, kind in sharding.items() if is_named(table, name)), "auto")
+        return next((kind for kind in KINDS if kind == sharding), None)
+
+    def _unfuse(self, groups: Mapping[ShardedTable, list[tuple[Optimizer, Group]]]) -> None:
+        obstacles = {table: why for table in self._fused for use in groups[table] if (why := no_fused_form(*use))}
+        self._found.unfused.update({table: f"{why} has no fused form" for table, why in obstacles.items()})
+        if obstacles:
+            rank_zero_warn(
+                f"{' and '.join(dict.fromkeys(obstacles.values()))} has no fused form, so "
+                f"{', '.join(repr(table.name) for table in obstacles)} will not be sharded or fused: every rank holds "
+                "them in full, and they train as ordinary parameters. SGD, Adagrad, RowWiseAdagrad, Adam, AdamW and "
+                "SparseAdam are fused, and SplitOptimizer gives one of them to the tables alone."
+            )
+
+    def _need(self, table: ShardedTable, steps: list[Step], trained: bool, may_replicate: bool) -> TableConstraints:
+        forced, reason = self.forced_kind(table), self._found.unfused.get(table)
+        if reason:
+            asked_by_name = not isinstance(self._sharding, str)
+            if forced not in (None, "data_parallel") and (asked_by_name or reason.endswith("no fused form")):
+                raise ValueError(
+                    f"Table '{table.name}' cannot be sharded {forced}, because it is not fused ({reason}). Remove that "
+                    "cause, or leave the table's sharding at 'auto', which replicates it."
+                )
+            # Its optimizer may be any, so allow for as much state as Adam has.
+            return TableConstraints(table, ("data_parallel",), (Rule.ADAM,) if trained else (), reason)
+        row_wise_state = any(step.rule is Rule.ROW_WISE_ADAGRAD for step in steps)
+        if forced == "column_wise" and row_wise_state and self._ranks.size > 1:
+            raise ValueError(
+                f"Table '{table.name}' cannot be column_wise under RowWiseAdagrad, which needs each row whole. "
+                "Shard it row_wise or table_wise, or use Adagrad."
+            )
+        unfit = {
+            "column_wise": row_wise_state,
+            "table_row_wise": self._ranks.per_node in (1, self._ranks.size),
+            "data_parallel": not may_replicate,
+        }
+        kinds = (forced,) if forced else tuple(kind for kind in KINDS if not unfit.get(kind))
+        rules = tuple(step.rule for step in steps) if table.parameter.requires_grad else ()
+        fbgemm = prefers_fbgemm(self._use_experimental_tbe, self._ranks.device)
+        return TableConstraints(table, kinds, rules, column_multiple=4 if fbgemm else 1)
+
+    def _kernel(self, table: ShardedTable, placement: Placement, steps: list[Step], fitting: bool) -> Choice:
+        in_collection = any(table in tables for tables in self._found.collections.values())
+        rather_not = "its optimizer is fixed in advance" if fitting and not steps else None
+        rather_not = rather_not if in_collection else "one call for each separate module"
+        switch, width = self._use_experimental_tbe, placement.shards[0].width
+        return choose_kernel(switch, self._ranks.device, table.name, table.dtype, width, steps, rather_not)
