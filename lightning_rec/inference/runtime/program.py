@@ -10,14 +10,14 @@ import torch
 from torch import Tensor, fx
 from torchrec.sparse.jagged_tensor import KeyedJaggedTensor
 
-from lightning_rec.inference.archive import Contents
-from lightning_rec.inference.builder import Builder
-from lightning_rec.inference.graph import Expansion, takes_features_directly
-from lightning_rec.inference.lookups import Bags, Lookups, Store
-from lightning_rec.inference.manifest import Input, Output
-from lightning_rec.inference.merging import Merged, Merger, Request
-from lightning_rec.inference.pieces import Sizes
-from lightning_rec.inference.structure import result_builder
+from lightning_rec.inference.format.archive import ExportContents
+from lightning_rec.inference.format.manifest import Input, Output
+from lightning_rec.inference.format.structure import result_builder
+from lightning_rec.inference.runtime.builder import GraphBuilder
+from lightning_rec.inference.runtime.expansion import Expansion, takes_features_directly
+from lightning_rec.inference.runtime.lookups import BagNodes, KernelRows, LookupBuilder
+from lightning_rec.inference.runtime.merging import Merged, Merger, Request
+from lightning_rec.inference.runtime.pieces import Extents
 
 
 @dataclass(frozen=True)
@@ -43,11 +43,11 @@ def as_request(request: Any) -> Request:
     return request if isinstance(request, tuple | list) else (request,)
 
 
-class Program:
-    def __init__(self, contents: Contents, devices: Sequence[torch.device]) -> None:
+class LoadedExport:
+    def __init__(self, contents: ExportContents, devices: Sequence[torch.device]) -> None:
         self.manifest = manifest = contents.manifest
         self._stored = contents.graph
-        self._store = Store(manifest.tables, contents.read_table, manifest.shards, devices)
+        self._store = KernelRows(manifest.tables, contents.read_table, manifest.shards, devices)
         self._constants = {name: tensor.to(devices[0]) for name, tensor in contents.constants.items()}
         self._rebuild = result_builder(manifest.result)
         self._sites = {i: node for i, node in enumerate(self._stored["nodes"]) if takes_features_directly(node)}
@@ -136,13 +136,15 @@ class Program:
             keys = next(item.keys for item in self.manifest.inputs if item.name == output.run)
             lengths = merged.tensors[f"{output.run}.lengths"][keys.index(output.feature)].cpu()
             sizes = (
-                torch.ops.fbgemm.asynchronous_complete_cumsum(lengths)[Sizes.of(merged.samples).starts].diff().tolist()
+                torch.ops.fbgemm.asynchronous_complete_cumsum(lengths)[Extents.of(merged.samples).starts]
+                .diff()
+                .tolist()
             )
         shares: list[Tensor] = torch.ops.aten.split_with_sizes_copy.default(tensor, sizes, output.dim)
         return shares
 
     def _expansion(self) -> Expansion:
-        return Expansion(Lookups(Builder(), self._store), self._constants)
+        return Expansion(LookupBuilder(GraphBuilder(), self._store), self._constants)
 
     def _merger(self, arguments: list[str], inputs: list[Input]) -> Merger:
         return Merger(arguments, inputs, not self.manifest.unmergeable, self._store.devices[0])
@@ -165,11 +167,11 @@ class Program:
         place = len(manifest.arguments)
         extra = [Input("layout", (place,), "constant", value=self._layout)]
 
-        def bags(name: str, keys: int, weighted: bool) -> Bags:
+        def bags(name: str, keys: int, weighted: bool) -> BagNodes:
             dtypes = {f"{name}.lengths": "int64", f"{name}.values": "int64"}
             dtypes |= {f"{name}.weights": "float32"} if weighted else {}
             extra.append(Input(name, (place + 1, name), "features", dtypes, keys=_numbered(keys)))
-            return Bags(*map(expansion.input, dtypes))
+            return BagNodes(*map(expansion.input, dtypes))
 
         ready = {}
         for index, node in self._sites.items():

@@ -19,7 +19,7 @@ from tests.inference.models import Scorer
 from tests.support.ranks import free_port
 
 pytest.importorskip("litserve")
-MANUAL = Path(__file__).parents[2] / "docs" / "inference.md"
+MANUAL = Path(__file__).parents[3] / "docs" / "inference.md"
 
 
 def post(port, sample):

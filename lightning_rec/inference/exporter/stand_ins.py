@@ -20,7 +20,7 @@ from torchrec import EmbeddingBagCollection, EmbeddingCollection, PoolingType
 from torchrec.modules.embedding_modules import get_embedding_names_by_table
 from torchrec.sparse.jagged_tensor import JaggedTensor, KeyedJaggedTensor, KeyedTensor
 
-from lightning_rec.inference.views import disguised
+from lightning_rec.inference.exporter.views import disguised
 
 _BAGS = "Tensor lengths, Tensor ids, Tensor? weights, str[] keys, int[] features"
 torch.library.define("lightning_rec_trace::select", f"({_BAGS}) -> Tensor[]")
@@ -50,7 +50,7 @@ torch.library.register_fake("lightning_rec_trace::pooled", _pooled)
 torch.library.register_fake("lightning_rec_trace::sequence", _sequence)
 
 
-class _Source:
+class _FeatureTensors:
     """The tensors of a ``KeyedJaggedTensor`` as it reached the model, or as the model made it."""
 
     def __init__(self, keys: list[str], lengths: Tensor, ids: Tensor, weights: Tensor | None) -> None:
@@ -66,9 +66,9 @@ class _Source:
 
 
 class TracedFeatures(KeyedJaggedTensor):  # type: ignore[misc]
-    """Some features of a source. Lookups read the source itself, so a permute before them is free."""
+    """Some features of a source. LookupBuilder read the source itself, so a permute before them is free."""
 
-    def __init__(self, source: _Source, features: list[int] | None = None) -> None:
+    def __init__(self, source: _FeatureTensors, features: list[int] | None = None) -> None:
         lengths, ids, weights = (
             (source.lengths, source.ids, source.weights) if features is None else source.select(features)
         )
@@ -79,7 +79,7 @@ class TracedFeatures(KeyedJaggedTensor):  # type: ignore[misc]
 
     @classmethod
     def from_tensors(cls, keys: list[str], lengths: Tensor, ids: Tensor, weights: Tensor | None = None) -> Any:
-        return cls(_Source(list(keys), lengths, ids, weights))
+        return cls(_FeatureTensors(list(keys), lengths, ids, weights))
 
     def place_of(self, key: str) -> int:
         return dict(zip(self.keys(), self.features, strict=True))[key]
@@ -172,7 +172,7 @@ class FlatBags(TorchFunctionMode):
         return func(*args, **(kwargs or {}))
 
 
-class _Encoder(nn.TransformerEncoder):
+class _TransformerEncoder(nn.TransformerEncoder):
     """Left to guess, PyTorch reads the mask's values to see if it is causal. That is only a hint."""
 
     def forward(
@@ -185,7 +185,11 @@ class _Encoder(nn.TransformerEncoder):
         return super().forward(src, mask, src_key_padding_mask, bool(is_causal))
 
 
-_STAND_INS = {EmbeddingBagCollection: _Pooled, EmbeddingCollection: _Sequence, nn.TransformerEncoder: _Encoder}
+_STAND_INS = {
+    EmbeddingBagCollection: _Pooled,
+    EmbeddingCollection: _Sequence,
+    nn.TransformerEncoder: _TransformerEncoder,
+}
 
 
 @contextmanager

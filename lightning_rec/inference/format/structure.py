@@ -10,7 +10,7 @@ from typing import Any, cast
 from torch import Tensor
 from torchrec.sparse.jagged_tensor import JaggedTensor, KeyedTensor
 
-from lightning_rec.inference.errors import ExportError
+from lightning_rec.inference.format.errors import ExportError
 
 Path = tuple[int | str, ...]
 Template = dict[str, Any]

@@ -11,11 +11,12 @@ import torch
 from torch import Tensor
 from torchrec.sparse.jagged_tensor import KeyedJaggedTensor
 
-from lightning_rec.inference import checks
-from lightning_rec.inference.builder import DTYPES, Builder, Value
-from lightning_rec.inference.manifest import Input
-from lightning_rec.inference.pieces import Sizes, by_feature, join
-from lightning_rec.inference.structure import follow
+from lightning_rec.inference.format.graph import DTYPES
+from lightning_rec.inference.format.manifest import Input
+from lightning_rec.inference.format.structure import follow
+from lightning_rec.inference.runtime import checks
+from lightning_rec.inference.runtime.builder import GraphBuilder, Value
+from lightning_rec.inference.runtime.pieces import Extents, by_feature, join
 
 Request = Sequence[Any]
 fbgemm = torch.ops.fbgemm
@@ -37,7 +38,7 @@ class Merger:
         self._arguments = arguments
         self._inputs = inputs
         self._same_samples = same_samples
-        builder = Builder()
+        builder = GraphBuilder()
         merged: dict[str, Value] = {}
         for item in inputs:
             merged |= _join(builder, item)
@@ -46,8 +47,8 @@ class Merger:
     def __call__(self, requests: Sequence[Request]) -> Merged:
         self._check_arity(requests)
         tensors: dict[str, Tensor] = {}
-        samples: dict[str, Sizes] = {}
-        ids: dict[str, Sizes] = {}
+        samples: dict[str, Extents] = {}
+        ids: dict[str, Extents] = {}
         for item in self._inputs:
             values = _column(requests, item)
             if item.role == "constant":
@@ -61,7 +62,7 @@ class Merger:
                 _checked_shape(item, values[0])
                 tensors[item.name], sizes = join(values, item.name)
                 if item.role != "entries":
-                    samples[item.name] = Sizes.of([n - 1 for n in sizes.each]) if item.include_last_offset else sizes
+                    samples[item.name] = Extents.of([n - 1 for n in sizes.each]) if item.include_last_offset else sizes
                 elif ids.setdefault(item.run or "", sizes).each != sizes.each:
                     raise ValueError(f"'{item.name}' must have as many entries as '{item.run}'.")
 
@@ -137,7 +138,7 @@ def _checked_shape(item: Input, tensor: Tensor) -> Tensor:
 
 def _collect_features(
     item: Input, features: Sequence[KeyedJaggedTensor], tensors: dict[str, Tensor]
-) -> tuple[Sizes, Sizes]:
+) -> tuple[Extents, Extents]:
     """Add the joined tensors to ``tensors``, and return the requests' numbers of samples and of ids."""
     checks.require_type(features, KeyedJaggedTensor, item.name)
     if any(map(KeyedJaggedTensor.variable_stride_per_key, features)):
@@ -159,7 +160,7 @@ def _collect_features(
     count = len(item.keys)
     for number in set(bags.each):
         _check_bags_per_key(item, number, count)
-    return Sizes.of([number // count for number in bags.each]), ids
+    return Extents.of([number // count for number in bags.each]), ids
 
 
 def _check_bags_per_key(item: Input, bags: int, keys: int) -> None:
@@ -188,7 +189,7 @@ def _in_key_order(item: Input, features: KeyedJaggedTensor) -> KeyedJaggedTensor
     return KeyedJaggedTensor(item.keys, values, weights, lengths.flatten())
 
 
-def _join(builder: Builder, item: Input) -> dict[str, Value]:
+def _join(builder: GraphBuilder, item: Input) -> dict[str, Value]:
     """Add the nodes that join one input, and return its tensors by name."""
     joined = {
         name: builder.call(checks.converted, builder.input(name), DTYPES[dtype], name)
@@ -208,7 +209,7 @@ def _join(builder: Builder, item: Input) -> dict[str, Value]:
 
 
 def _join_features(
-    builder: Builder, item: Input, joined: dict[str, Value], sample_starts: Value, id_starts: Value
+    builder: GraphBuilder, item: Input, joined: dict[str, Value], sample_starts: Value, id_starts: Value
 ) -> dict[str, Value]:
     keys, lengths = len(item.keys), joined.pop(f"{item.name}.lengths")
     # The ids of a bucketized request are in its buckets, and only the lengths are still needed from here.
@@ -220,7 +221,7 @@ def _join_features(
     return {f"{item.name}.lengths": next(iter(pairs.values()))[0]} | {name: pairs[name][1] for name in joined}
 
 
-def _join_offsets(builder: Builder, item: Input, local: Value, sample_starts: Value, id_starts: Value) -> Value:
+def _join_offsets(builder: GraphBuilder, item: Input, local: Value, sample_starts: Value, id_starts: Value) -> Value:
     """Shift each request's offsets by the ids before it."""
     # A last offset is first checked as the start of one more bag, which must then turn out empty.
     bag_starts = sample_starts

@@ -5,8 +5,8 @@ from typing import Any, Literal
 
 from tabulate import tabulate
 
-from lightning_rec.inference.structure import Path, Template
-from lightning_rec.inference.tables import Table
+from lightning_rec.inference.format.structure import Path, Template
+from lightning_rec.inference.format.tables import StoredTable
 
 Shape = list[int | str]
 """A number is a fixed size, and a name a dynamic one. The graph asserts how dynamic sizes relate."""
@@ -65,12 +65,12 @@ class Output:
 
 
 @dataclass(frozen=True)
-class Manifest:
+class ExportManifest:
     arguments: list[str]
     inputs: list[Input]
     outputs: list[Output]
     result: Template
-    tables: list[Table]
+    tables: list[StoredTable]
     shards: int
     ordinary_tables: dict[str, str]
     """Why each table that is neither quantized nor split is not."""
@@ -81,11 +81,11 @@ class Manifest:
     """The largest difference from the eager model's result on the example."""
 
     @classmethod
-    def from_json(cls, data: dict[str, Any]) -> "Manifest":
+    def from_json(cls, data: dict[str, Any]) -> "ExportManifest":
         parsed = {
             "inputs": [Input(**{**item, "path": tuple(item["path"])}) for item in data["inputs"]],
             "outputs": [Output(**item) for item in data["outputs"]],
-            "tables": [Table(**item) for item in data["tables"]],
+            "tables": [StoredTable(**item) for item in data["tables"]],
         }
         return cls(**{**data, **parsed})
 

@@ -14,10 +14,10 @@ from torch.fx.experimental.symbolic_shapes import free_unbacked_symbols
 from torch.utils._sympy.interp import sympy_interp
 from torch.utils._sympy.reference import PythonReferenceAnalysis
 
-from lightning_rec.inference.builder import dtype_name
-from lightning_rec.inference.errors import ExportError
-from lightning_rec.inference.manifest import Input, Output, Shape, shape_text
-from lightning_rec.inference.stand_ins import ops
+from lightning_rec.inference.exporter.stand_ins import ops
+from lightning_rec.inference.format.errors import ExportError
+from lightning_rec.inference.format.graph import dtype_name
+from lightning_rec.inference.format.manifest import Input, Output, Shape, shape_text
 
 aten = torch.ops.aten
 _BATCH = sympy.Symbol("batch", integer=True, positive=True)
@@ -47,7 +47,7 @@ def asserts_a_count(node: fx.Node, counts: Collection[sympy.Symbol]) -> bool:
     return isinstance(count, torch.SymInt) and count.node.expr in counts
 
 
-class Sizes:
+class TracedSizes:
     def __init__(self, graph: fx.Graph, inputs: list[Input], given: dict[str, fx.Node]) -> None:
         self._graph, self._inputs, self._given = graph, inputs, given
         self._meaning: dict[sympy.Symbol, Any] = {}

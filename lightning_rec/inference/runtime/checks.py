@@ -5,7 +5,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from lightning_rec.inference.builder import dtype_name
+from lightning_rec.inference.format.graph import dtype_name
 from lightning_rec.tbe.faults import bad_id_message
 
 

@@ -4,14 +4,13 @@ import re
 from collections.abc import Callable
 from typing import Any
 
-import torch
 from torch import Tensor, fx, nn
 
 Value = Any
 """An ``fx.Proxy``, which records what is done with it."""
 
 
-class Builder:
+class GraphBuilder:
     def __init__(self) -> None:
         self.graph = fx.Graph()
         self._tracer = fx.proxy.GraphAppendingTracer(self.graph)
@@ -39,10 +38,3 @@ class Builder:
     def finish(self, outputs: Any) -> fx.GraphModule:
         self.graph.output(self._tracer.create_arg(outputs))
         return fx.GraphModule(self._root, self.graph)
-
-
-def dtype_name(dtype: torch.dtype | torch.layout | torch.memory_format) -> str:
-    return str(dtype).removeprefix("torch.")
-
-
-DTYPES = {dtype_name(value): value for value in vars(torch).values() if isinstance(value, torch.dtype)}

@@ -14,11 +14,10 @@ import torch
 from torch import Tensor
 
 from lightning_rec._common.files import replacing
-from lightning_rec.inference.builder import DTYPES, dtype_name
-from lightning_rec.inference.errors import ExportError
-from lightning_rec.inference.graph import StoredGraph
-from lightning_rec.inference.manifest import Manifest
-from lightning_rec.inference.tables import row_bytes
+from lightning_rec.inference.format.errors import ExportError
+from lightning_rec.inference.format.graph import DTYPES, StoredGraph, dtype_name
+from lightning_rec.inference.format.manifest import ExportManifest
+from lightning_rec.inference.format.tables import row_bytes
 
 FORMAT = "lightning-rec export"
 VERSION = 1
@@ -27,14 +26,14 @@ _READ_BYTES = 1 << 24
 
 
 @dataclass(frozen=True)
-class Contents:
-    manifest: Manifest
+class ExportContents:
+    manifest: ExportManifest
     graph: StoredGraph
     constants: Mapping[str, Tensor]
     read_table: Callable[[int], Tensor]
 
 
-def write(path: Path, contents: Contents) -> None:
+def write(path: Path, contents: ExportContents) -> None:
     header = {
         "format": FORMAT,
         "version": VERSION,
@@ -61,7 +60,7 @@ def _write_tensor(archive: zipfile.ZipFile, name: str, tensor: Tensor) -> None:
 
 
 @contextmanager
-def read(path: Path) -> Iterator[Contents]:
+def read(path: Path) -> Iterator[ExportContents]:
     """Open an export. Whatever is wrong with it, here or in the ``with`` block, is raised with its name."""
     with path.open("rb") as file:
         try:
@@ -84,7 +83,7 @@ def read(path: Path) -> Iterator[Contents]:
             ) from error
 
 
-def _contents(archive: zipfile.ZipFile) -> Contents:
+def _contents(archive: zipfile.ZipFile) -> ExportContents:
     if any(info.flag_bits & _ENCRYPTED or info.compress_type != zipfile.ZIP_STORED for info in archive.infolist()):
         raise ValueError("it is encrypted or compressed")
     if "manifest.json" not in archive.namelist():
@@ -97,7 +96,7 @@ def _contents(archive: zipfile.ZipFile) -> Contents:
             f"it has format version {header['version']}, and this release reads up to version {VERSION}. "
             "Upgrade lightning-rec"
         )
-    manifest = Manifest.from_json(header["model"])
+    manifest = ExportManifest.from_json(header["model"])
     constants = {
         name: _read_tensor(archive, f"constants/{name}", DTYPES[spec["dtype"]], spec["shape"])
         for name, spec in header["constants"].items()
@@ -107,7 +106,7 @@ def _contents(archive: zipfile.ZipFile) -> Contents:
         table = manifest.tables[index]
         return _read_tensor(archive, f"tables/{index}", torch.uint8, [table.rows, row_bytes(table.dim, table.dtype)])
 
-    return Contents(manifest, json.loads(archive.read("graph.json")), constants, read_table)
+    return ExportContents(manifest, json.loads(archive.read("graph.json")), constants, read_table)
 
 
 def _read_tensor(archive: zipfile.ZipFile, name: str, dtype: torch.dtype, shape: list[int]) -> Tensor:

@@ -7,11 +7,11 @@ import torch
 from torch import Tensor
 from torchrec.sparse.jagged_tensor import KeyedJaggedTensor
 
-from lightning_rec.inference.errors import ExportError
-from lightning_rec.inference.manifest import Input
-from lightning_rec.inference.program import Program
-from lightning_rec.inference.roles import sample_count, value_of
-from lightning_rec.inference.structure import flatten_result, replace_leaves
+from lightning_rec.inference.exporter.roles import sample_count, value_of
+from lightning_rec.inference.format.errors import ExportError
+from lightning_rec.inference.format.manifest import Input
+from lightning_rec.inference.format.structure import flatten_result, replace_leaves
+from lightning_rec.inference.runtime.program import LoadedExport
 
 _SAMPLES = 4
 
@@ -86,7 +86,7 @@ def largest_error(found: Any, expected: Any) -> float:
 
 
 class Verifier:
-    def __init__(self, program: Program, expected: Any, tolerance: float) -> None:
+    def __init__(self, program: LoadedExport, expected: Any, tolerance: float) -> None:
         """``tolerance`` is relative to the largest value of each tensor in the example's result."""
         self._program = program
         self._tolerance = tolerance

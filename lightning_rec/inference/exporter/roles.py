@@ -11,11 +11,11 @@ from torch.utils._pytree import tree_leaves
 from torch.utils.weak import WeakTensorKeyDictionary
 from torchrec.sparse.jagged_tensor import KeyedJaggedTensor
 
-from lightning_rec.inference.builder import dtype_name
-from lightning_rec.inference.errors import ExportError
-from lightning_rec.inference.manifest import Input
-from lightning_rec.inference.structure import CONSTANTS, follow, leaves, replace_leaves
-from lightning_rec.inference.views import RowsFrom
+from lightning_rec.inference.exporter.views import RowsFrom
+from lightning_rec.inference.format.errors import ExportError
+from lightning_rec.inference.format.graph import dtype_name
+from lightning_rec.inference.format.manifest import Input
+from lightning_rec.inference.format.structure import CONSTANTS, follow, leaves, replace_leaves
 
 
 def describe_inputs(arguments: list[str], example: Sequence[Any]) -> list[Input]:

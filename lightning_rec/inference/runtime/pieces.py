@@ -14,10 +14,10 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from lightning_rec.inference import checks
+from lightning_rec.inference.runtime import checks
 
 
-class Sizes(NamedTuple):
+class Extents(NamedTuple):
     """The sizes of pieces that lie end to end."""
 
     each: list[int]
@@ -25,7 +25,7 @@ class Sizes(NamedTuple):
     """Where each piece starts, and where the last ends."""
 
     @classmethod
-    def of(cls, each: list[int]) -> "Sizes":
+    def of(cls, each: list[int]) -> "Extents":
         return cls(each, torch.frombuffer(array("q", list(accumulate(each, initial=0))), dtype=torch.int64))
 
 
@@ -49,7 +49,7 @@ def _dlpack_table() -> int:
     return int(pointer(Tensor.__dlpack_c_exchange_api__, b"dlpack_exchange_api"))
 
 
-def join(tensors: list[Tensor], name: str) -> tuple[Tensor, Sizes]:
+def join(tensors: list[Tensor], name: str) -> tuple[Tensor, Extents]:
     """``torch.cat`` onto the CPU, and the tensors' first sizes."""
     count = len(tensors)
     words = array("q", bytes(8 * (3 * count + 1)))
@@ -61,13 +61,13 @@ def join(tensors: list[Tensor], name: str) -> tuple[Tensor, Sizes]:
     tensor = torch.empty(rows, *first.shape[1:], dtype=first.dtype, device="cpu")
     _library().rec_join(count, addresses, starts, tensor.nbytes // (rows or 1), tensor.data_ptr())
     each = words[count : 2 * count].tolist()
-    return tensor, Sizes(each, torch.frombuffer(words, dtype=torch.int64, offset=16 * count))
+    return tensor, Extents(each, torch.frombuffer(words, dtype=torch.int64, offset=16 * count))
 
 
-def _join_any(tensors: list[Tensor], name: str) -> tuple[Tensor, Sizes]:
+def _join_any(tensors: list[Tensor], name: str) -> tuple[Tensor, Extents]:
     """For tensors that are strided, on a GPU or of several types."""
     checks.require_type(tensors, Tensor, name)
-    return torch.cat(tensors).cpu().contiguous(), Sizes.of([len(tensor) for tensor in tensors])
+    return torch.cat(tensors).cpu().contiguous(), Extents.of([len(tensor) for tensor in tensors])
 
 
 def by_feature(

@@ -10,15 +10,14 @@ from typing import Any
 import torch
 from torch import Tensor, fx, nn
 
-from lightning_rec.inference import sizes
-from lightning_rec.inference.builder import dtype_name
-from lightning_rec.inference.errors import ExportError
-from lightning_rec.inference.graph import StoredGraph, StoredNode, encode, operator_name
-from lightning_rec.inference.manifest import Input, Output
-from lightning_rec.inference.roles import feature_tensors, value_of
-from lightning_rec.inference.stand_ins import FlatBags, TracedFeatures, dynamic_len, ops, stand_ins
-from lightning_rec.inference.structure import Template, flatten_result, replace_leaves
-from lightning_rec.inference.views import table_modules
+from lightning_rec.inference.exporter import sizes
+from lightning_rec.inference.exporter.roles import feature_tensors, value_of
+from lightning_rec.inference.exporter.stand_ins import FlatBags, TracedFeatures, dynamic_len, ops, stand_ins
+from lightning_rec.inference.exporter.views import table_modules
+from lightning_rec.inference.format.errors import ExportError
+from lightning_rec.inference.format.graph import StoredGraph, StoredNode, dtype_name, encode, operator_name
+from lightning_rec.inference.format.manifest import Input, Output
+from lightning_rec.inference.format.structure import Template, flatten_result, replace_leaves
 
 aten = torch.ops.aten
 _EMBEDDING_BAG = (aten.embedding_bag.default, aten.embedding_bag.padding_idx)
@@ -80,12 +79,12 @@ def trace(model: nn.Module, example: Sequence[Any], inputs: list[Input], unmerge
     weights = {
         placeholders[spec.arg.name]: state[spec.target] for spec in program.graph_signature.input_specs if spec.target
     }
-    found = sizes.Sizes(graph, inputs, given)
+    found = sizes.TracedSizes(graph, inputs, given)
     _prune(graph, found.feature_symbols)
     inputs = found.settle_inputs()
     described = [found.output(name, node) for name, node in zip(outputs, graph.output_node().args[0], strict=True)]
     traced = Trace(inputs, described, result, unmergeable or found.why_unmergeable(described))
-    _Writer(traced, model, given, weights).write(graph)
+    _GraphWriter(traced, model, given, weights).write(graph)
     return traced
 
 
@@ -103,7 +102,7 @@ def _blanks(item: Input, example: Sequence[Any]) -> dict[str, Tensor]:
 
 
 def _explain(error: Exception) -> str:
-    libraries = (str(Path(torch.__file__).parent), str(Path(__file__).parent), "<")
+    libraries = (str(Path(torch.__file__).parent), str(Path(__file__).parents[1]), "<")
     frames = [frame for frame in traceback.extract_tb(error.__traceback__) if not frame.filename.startswith(libraries)]
     place = f" at {frames[-1].filename}:{frames[-1].lineno} (`{frames[-1].line}`)" if frames else ""
     cause = next(iter(str(error).strip().splitlines()), "")
@@ -130,7 +129,7 @@ def _arguments(node: fx.Node) -> dict[str, Any]:
     return defaults | dict(zip(defaults, node.args, strict=False)) | dict(node.kwargs)
 
 
-class _Writer:
+class _GraphWriter:
     """Fills a trace with its graph, and sorts the model's tensors into tables and constants."""
 
     def __init__(self, trace: Trace, model: nn.Module, given: dict[str, fx.Node], weights: dict[fx.Node, Any]):

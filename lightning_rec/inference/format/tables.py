@@ -11,7 +11,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from lightning_rec.inference.errors import ExportError
+from lightning_rec.inference.format.errors import ExportError
 
 BITS = {"fp32": 32, "fp16": 16, "int8": 8, "int4": 4}
 _FLOATS = {"fp32": torch.float32, "fp16": torch.float16}
@@ -20,7 +20,7 @@ _CHUNK_VALUES = 1 << 22
 
 
 @dataclass(frozen=True)
-class Table:
+class StoredTable:
     name: str
     rows: int
     dim: int
@@ -39,13 +39,13 @@ def row_bytes(dim: int, dtype: str) -> int:
     return math.ceil(dim * BITS[dtype] / 8) + (0 if dtype in _FLOATS else _SCALE_AND_BIAS_BYTES)
 
 
-def pack(name: str, weight: Tensor, dtype: str) -> tuple[Table, Tensor]:
+def pack(name: str, weight: Tensor, dtype: str) -> tuple[StoredTable, Tensor]:
     """Return the description and the ``[rows, row_bytes]`` bytes of ``weight`` in ``dtype``."""
     rows, dim = weight.shape
     if row_bytes(dim, dtype) >= row_bytes(dim, "fp32"):
         dtype = "fp32"
     if dtype == "fp32":
-        return Table(name, rows, dim, dtype, 0.0, 0.0), _pack_rows(weight.detach().float().cpu(), dtype)
+        return StoredTable(name, rows, dim, dtype, 0.0, 0.0), _pack_rows(weight.detach().float().cpu(), dtype)
 
     packed = torch.empty(rows, row_bytes(dim, dtype), dtype=torch.uint8)
     largest = squared_error = squared_norm = 0.0
@@ -63,7 +63,7 @@ def pack(name: str, weight: Tensor, dtype: str) -> tuple[Table, Tensor]:
         squared_error += float(error.square().sum())
         squared_norm += float(chunk.square().sum())
     relative = math.sqrt(squared_error / squared_norm) if squared_norm else 0.0
-    return Table(name, rows, dim, dtype, largest, relative), packed
+    return StoredTable(name, rows, dim, dtype, largest, relative), packed
 
 
 def _pack_rows(values: Tensor, dtype: str) -> Tensor:
@@ -88,12 +88,12 @@ def unpack(packed: Tensor, dim: int, dtype: str) -> Tensor:
     return torch.addcmul(bias, codes.float(), scale)
 
 
-def block_rows(table: Table, shards: int) -> int:
+def block_rows(table: StoredTable, shards: int) -> int:
     """Shard ``s`` holds the rows from ``s * block_rows`` on."""
     return math.ceil(table.rows / shards)
 
 
-def shard_of(table: Table, packed: Tensor, shard: int, shards: int, width: int) -> Tensor:
+def shard_of(table: StoredTable, packed: Tensor, shard: int, shards: int, width: int) -> Tensor:
     """One shard's rows, each padded to ``width`` bytes. The last shards are filled up with empty rows."""
     block = block_rows(table, shards)
     rows = packed[shard * block : (shard + 1) * block]

@@ -15,31 +15,32 @@ from fbgemm_gpu.split_embedding_configs import SparseType
 from fbgemm_gpu.split_table_batched_embeddings_ops_common import EmbeddingLocation, PoolingMode, round_up
 from torch import Tensor
 
-from lightning_rec.inference import checks
-from lightning_rec.inference.builder import DTYPES, Builder, Value
-from lightning_rec.inference.tables import Table, block_rows, row_bytes, shard_of
+from lightning_rec.inference.format.graph import DTYPES
+from lightning_rec.inference.format.tables import StoredTable, block_rows, row_bytes, shard_of
+from lightning_rec.inference.runtime import checks
+from lightning_rec.inference.runtime.builder import GraphBuilder, Value
 
 fbgemm = torch.ops.fbgemm
 
 
-class Bags(NamedTuple):
+class BagNodes(NamedTuple):
     lengths: Value
     ids: Value
     weights: Value | None = None
 
 
 class Buckets(NamedTuple):
-    bags: Bags
+    bags: BagNodes
     shard_of_id: Value | None = None
     unbucketize: Value = None
     """For each id in its first order, its place among the bucketized ids."""
 
 
-class Store:
+class KernelRows:
     """The rows of all tables, laid out for the kernel on each shard's device."""
 
     def __init__(
-        self, tables: Sequence[Table], read: Callable[[int], Tensor], shards: int, devices: Sequence[torch.device]
+        self, tables: Sequence[StoredTable], read: Callable[[int], Tensor], shards: int, devices: Sequence[torch.device]
     ) -> None:
         self.tables = tables
         self.devices = [devices[shard % len(devices)] for shard in range(shards)]
@@ -110,21 +111,23 @@ class Store:
 
 
 @dataclass
-class Lookups:
+class LookupBuilder:
     """Each public method is an operator of the file format, or a stage of one."""
 
-    builder: Builder
-    store: Store
+    builder: GraphBuilder
+    store: KernelRows
 
-    def select(self, lengths: Value, ids: Value, weights: Value | None, keys: list[str], features: list[int]) -> Bags:
+    def select(
+        self, lengths: Value, ids: Value, weights: Value | None, keys: list[str], features: list[int]
+    ) -> BagNodes:
         """The bags of some features, in the given order."""
         if features == list(range(len(keys))):
-            return Bags(lengths, ids, weights)
+            return BagNodes(lengths, ids, weights)
         order = self._constant(features, torch.int32)
         selected = fbgemm.permute_2D_sparse_data(order, lengths, ids, weights)
-        return Bags(selected[0], selected[1], None if weights is None else selected[2])
+        return BagNodes(selected[0], selected[1], None if weights is None else selected[2])
 
-    def bucketize(self, bags: Bags, names: list[str], tables: list[int], sequence: bool) -> Buckets:
+    def bucketize(self, bags: BagNodes, names: list[str], tables: list[int], sequence: bool) -> Buckets:
         described = [self.store.tables[table] for table in tables]
         ids = self.builder.call(
             checks.checked_ids,
@@ -137,20 +140,20 @@ class Lookups:
         lengths = bags.lengths.long()
         weights = None if bags.weights is None else bags.weights.float().contiguous()
         if self._shards == 1:
-            return Buckets(Bags(lengths, ids, weights))
+            return Buckets(BagNodes(lengths, ids, weights))
         blocks = self._constant([block_rows(table, self._shards) for table in described])
         split = fbgemm.block_bucketize_sparse_features_inference(
             lengths.flatten(), ids, False, sequence, blocks, self._shards, weights, return_bucket_mapping=sequence
         )
         lengths = split[0].view(self._shards * len(tables), -1)
-        bags = Bags(lengths, split[1], None if weights is None else split[2])
+        bags = BagNodes(lengths, split[1], None if weights is None else split[2])
         return Buckets(bags, split[5], split[4]) if sequence else Buckets(bags)
 
-    def whole_lengths(self, bucketized: Bags, tables: list[int]) -> Value:
+    def whole_lengths(self, bucketized: BagNodes, tables: list[int]) -> Value:
         """The ``[F, B]`` lengths of the bags before they were bucketized."""
         return bucketized.lengths.view(self._shards, len(tables), -1).sum(0)
 
-    def rejoin(self, bags: Bags, shard_of_id: Value | None) -> Buckets:
+    def rejoin(self, bags: BagNodes, shard_of_id: Value | None) -> Buckets:
         """Buckets that were made request by request and then merged, which voids their permutations."""
         if shard_of_id is None:
             return Buckets(bags)
@@ -178,7 +181,7 @@ class Lookups:
     def embedding(self, ids: Value, name: str, table: int, dtype: str) -> Value:
         """``F.embedding``."""
         flat = ids.reshape(-1)
-        one_bag = Bags(flat.new_full((1, 1), flat.numel()), flat)
+        one_bag = BagNodes(flat.new_full((1, 1), flat.numel()), flat)
         rows = self._rows(self.bucketize(one_bag, [name], [table], sequence=True), [table])
         shape = ids.unsqueeze(-1).shape
         return rows.unflatten(0, shape).squeeze(-2).to(DTYPES[dtype])
@@ -205,7 +208,7 @@ class Lookups:
             kept = ids != padding_idx
             lengths = fbgemm.asynchronous_complete_cumsum(kept.long())[offsets].diff()
             ids, weights = ids[kept], None if weights is None else weights[kept]
-        buckets = self.bucketize(Bags(lengths.view(1, -1), ids, weights), [name], [table], sequence=False)
+        buckets = self.bucketize(BagNodes(lengths.view(1, -1), ids, weights), [name], [table], sequence=False)
         return self.pooled(buckets, [table], [mean]).to(DTYPES[dtype])
 
     @property
@@ -220,7 +223,7 @@ class Lookups:
         rows = parts[0] if self._shards == 1 else torch.cat(parts).index_select(0, buckets.unbucketize)
         return self._without_padding(rows, tables[:1])
 
-    def _run_shards(self, bags: Bags, tables: list[int], pooling: PoolingMode) -> list[Value]:
+    def _run_shards(self, bags: BagNodes, tables: list[int], pooling: PoolingMode) -> list[Value]:
         lengths = bags.lengths.view(self._shards, -1)
         ids: Value = [bags.ids]
         weights: Value = [bags.weights] * self._shards

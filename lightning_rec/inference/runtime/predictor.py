@@ -12,10 +12,10 @@ import fbgemm_gpu
 import torch
 from torch import fx
 
-from lightning_rec.inference import archive
-from lightning_rec.inference.batcher import Batcher
-from lightning_rec.inference.program import Bucketized, Program
-from lightning_rec.inference.tables import Table
+from lightning_rec.inference.format import archive
+from lightning_rec.inference.format.tables import StoredTable
+from lightning_rec.inference.runtime.batcher import Batcher
+from lightning_rec.inference.runtime.program import Bucketized, LoadedExport
 
 Device = str | torch.device
 
@@ -56,14 +56,14 @@ def load(
             "of fbgemm-gpu-cpu, or load the export on the CPU."
         )
     with archive.read(Path(path)) as contents:
-        program = Program(contents, places)
+        program = LoadedExport(contents, places)
     return Predictor(program, Batcher(program.run, max_batch_size, max_wait, max_queue), max_batch_size, max_ids)
 
 
 class Predictor:
     """An exported model, as :func:`load` returns it. Any thread may call any method."""
 
-    def __init__(self, program: Program, batcher: Batcher, max_batch_size: int, max_ids: int) -> None:
+    def __init__(self, program: LoadedExport, batcher: Batcher, max_batch_size: int, max_ids: int) -> None:
         self._program = program
         self._batcher = batcher
         self._max_batch_size, self._max_ids = max_batch_size, max_ids
@@ -131,7 +131,7 @@ class Predictor:
         return self._program.manifest.describe()
 
     @property
-    def tables(self) -> dict[str, Table]:
+    def tables(self) -> dict[str, StoredTable]:
         """Each stored table's size, type and error against fp32, by name."""
         return {table.name: table for table in self._program.manifest.tables}
 

@@ -9,11 +9,12 @@ import pytest
 import torch
 from torch import nn
 
-from lightning_rec.inference import ExportError, archive, export, load
+from lightning_rec.inference import ExportError, export, load
+from lightning_rec.inference.format import archive
 from tests.inference.models import KeyedJaggedTensor, Scorer, assert_eager, plain
 
 # Written by release 0.1.0, with the eager model's results beside them. Never regenerate these: add new ones.
-FORMAT_1 = Path(__file__).parent / "format_1"
+FORMAT_1 = Path(__file__).parents[1] / "format_1"
 
 
 def from_json(value):

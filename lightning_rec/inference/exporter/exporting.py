@@ -11,20 +11,22 @@ from pathlib import Path
 from typing import Any
 
 import torch
+import torch.distributed as dist
 from torch import Tensor, nn
 from torch.distributed._shard.sharded_tensor.api import ShardedTensor
 
-from lightning_rec.inference import archive
-from lightning_rec.inference.errors import ExportError
-from lightning_rec.inference.manifest import Input, Manifest
-from lightning_rec.inference.program import Program, as_request
-from lightning_rec.inference.ranks import Team
-from lightning_rec.inference.roles import assign_roles, describe_inputs
-from lightning_rec.inference.structure import leaves, replace_leaves
-from lightning_rec.inference.tables import BITS, Table, pack, unpack
-from lightning_rec.inference.tracing import Trace, trace
-from lightning_rec.inference.verification import Verifier, largest_error, probes
-from lightning_rec.inference.views import RowsFrom, evaluating, table_modules, unsharded, weight_key
+from lightning_rec._common.ranks import Ranks
+from lightning_rec.inference.exporter.gathering import gather_table, on_each, on_first
+from lightning_rec.inference.exporter.roles import assign_roles, describe_inputs
+from lightning_rec.inference.exporter.tracing import Trace, trace
+from lightning_rec.inference.exporter.verification import Verifier, largest_error, probes
+from lightning_rec.inference.exporter.views import RowsFrom, evaluating, table_modules, unsharded, weight_key
+from lightning_rec.inference.format import archive
+from lightning_rec.inference.format.errors import ExportError
+from lightning_rec.inference.format.manifest import ExportManifest, Input
+from lightning_rec.inference.format.structure import leaves, replace_leaves
+from lightning_rec.inference.format.tables import BITS, StoredTable, pack, unpack
+from lightning_rec.inference.runtime.program import LoadedExport, as_request
 
 _MAX_SHARDS = 256
 
@@ -58,18 +60,21 @@ def export(
     """
     state = model.state_dict()
     sharded = {key: value for key, value in state.items() if isinstance(value, ShardedTensor)}
-    team = Team(sharded=bool(sharded))
-    job = team.each(lambda: _Job(model, tuple(as_request(example_args)), Path(path), table_dtype, shards, metadata))
+    cpu = torch.device("cpu")
+    ranks = Ranks(cpu, dist.get_rank(), dist.get_world_size()) if sharded else Ranks(cpu)
+    job = on_each(
+        ranks, lambda: _Job(model, tuple(as_request(example_args)), Path(path), table_dtype, shards, metadata)
+    )
     with evaluating(model):
-        expected = team.each(job.run_example)
+        expected = on_each(ranks, job.run_example)
         with unsharded(model, sharded):
             modules = table_modules(model)
-            for name in team.first(job.trace):
+            for name in on_first(ranks, job.trace):
                 key, weight = weight_key(modules[name][0]), modules[name][1].weight
-                whole = team.gather(sharded[key], weight.device) if key in sharded else weight
-                team.first(partial(job.add_table, name, weight, whole))
+                whole = gather_table(ranks, sharded[key], weight.device) if key in sharded else weight
+                on_first(ranks, partial(job.add_table, name, weight, whole))
                 del whole
-            return team.first(lambda: job.finish(expected))
+            return on_first(ranks, lambda: job.finish(expected))
 
 
 class _Job:
@@ -99,7 +104,7 @@ class _Job:
         self._metadata = json.loads(json.dumps(dict(metadata or {})))
         self._arguments = _argument_names(model, example)
         self._inputs: list[Input] = describe_inputs(self._arguments, example)
-        self._tables: dict[int, tuple[Table, Tensor]] = {}
+        self._tables: dict[int, tuple[StoredTable, Tensor]] = {}
 
     def run_example(self) -> Any:
         try:
@@ -123,7 +128,7 @@ class _Job:
     def finish(self, expected: Any) -> str:
         traced = self._trace
         tables = [self._tables[id(weight)] for weight in traced.tables.values()]
-        manifest = Manifest(
+        manifest = ExportManifest(
             self._arguments,
             traced.inputs,
             traced.outputs,
@@ -137,16 +142,18 @@ class _Job:
         constants = {
             name: tensor.detach().to("cpu", copy=True).contiguous() for name, tensor in traced.constants.items()
         }
-        contents = archive.Contents(manifest, json.loads(json.dumps(traced.graph)), constants, lambda i: tables[i][1])
+        contents = archive.ExportContents(
+            manifest, json.loads(json.dumps(traced.graph)), constants, lambda i: tables[i][1]
+        )
         manifest = self._verify(contents, expected)
         archive.write(self._path, replace(contents, manifest=manifest))
         if manifest.unmergeable:
             warnings.warn(f"Requests to '{self._path}' will run one by one: {manifest.unmergeable}.", stacklevel=2)
         return manifest.describe()
 
-    def _verify(self, contents: archive.Contents, expected: Any) -> Manifest:
+    def _verify(self, contents: archive.ExportContents, expected: Any) -> ExportManifest:
         manifest = contents.manifest
-        program = Program(contents, [torch.device("cpu")])
+        program = LoadedExport(contents, [torch.device("cpu")])
         halved = any(p.dtype in (torch.float16, torch.bfloat16) for p in self._model.parameters())
         verifier = Verifier(program, expected, tolerance=3e-2 if halved else 1e-4)
         versions = [tensor._version for tensor in contents.constants.values()]

@@ -1,0 +1,1 @@
+"""What an export holds on disk. Both the exporter and the runtime read this, and it imports neither."""

@@ -1,0 +1,1 @@
+"""Serves an export. It imports no Lightning and nothing of the exporter."""
