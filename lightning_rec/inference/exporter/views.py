@@ -9,10 +9,8 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.distributed._shard.sharded_tensor.api import ShardedTensor
 from torch.overrides import TorchFunctionMode
-from torchrec import EmbeddingBagCollection, EmbeddingCollection
 
-TableModule = nn.Embedding | nn.EmbeddingBag
-Collection = EmbeddingBagCollection | EmbeddingCollection
+from lightning_rec._common.tables import TableModule, find_tables, is_collection
 
 
 @contextmanager
@@ -47,7 +45,7 @@ def unsharded(model: nn.Module, sharded: Mapping[str, ShardedTensor]) -> Iterato
     """Restore the user's classes. A sharded weight gets its full shape, as zeros that take no memory."""
     with ExitStack() as stack:
         for path, module in model.named_modules():
-            if not isinstance(module, TableModule | Collection):
+            if not (isinstance(module, TableModule) or is_collection(module)):
                 continue
             own = next(c for c in type(module).__mro__ if not c.__module__.startswith("lightning_rec.strategies"))
             attributes = {}
@@ -68,14 +66,12 @@ def weight_key(path: str) -> str:
 
 def table_modules(model: nn.Module) -> dict[str, tuple[str, TableModule]]:
     """Each table's path and module, by its name: that in its config if it is unique, or else its path."""
-    short: dict[nn.Module, str] = {}
-    for module in model.modules():
-        if isinstance(module, Collection):
-            members = module.embedding_bags if isinstance(module, EmbeddingBagCollection) else module.embeddings
-            short |= {member: name for name, member in members.items()}
-    found = [(path, module) for path, module in model.named_modules() if isinstance(module, TableModule)]
-    names = [short.get(module, path or "weight") for path, module in found]
-    return {name if names.count(name) == 1 else entry[0]: entry for name, entry in zip(names, found, strict=True)}
+    found = find_tables(model)
+    names = [table.name or "weight" for table in found]
+    return {
+        name if names.count(name) == 1 else table.path: (table.path, table.module)
+        for name, table in zip(names, found, strict=True)
+    }
 
 
 class RowsFrom(TorchFunctionMode):

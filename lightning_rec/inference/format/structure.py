@@ -8,23 +8,14 @@ from itertools import repeat
 from typing import Any, cast
 
 from torch import Tensor
-from torchrec.sparse.jagged_tensor import JaggedTensor, KeyedTensor
 
+from lightning_rec._common import trees
+from lightning_rec._compat.torchrec import is_a
 from lightning_rec.inference.format.errors import ExportError
 
 Path = tuple[int | str, ...]
 Template = dict[str, Any]
 CONSTANTS = (bool, int, float, str, type(None))
-
-
-def _children(value: Any) -> dict[Any, Any] | None:
-    if isinstance(value, Mapping):
-        return dict(value)
-    if dataclasses.is_dataclass(value):
-        return {field.name: getattr(value, field.name) for field in dataclasses.fields(value)}
-    if isinstance(value, tuple | list):
-        return dict(zip(getattr(value, "__match_args__", range(len(value))), value, strict=True))
-    return None
 
 
 def _child_name(name: str, parent: Any, step: int | str) -> str:
@@ -33,7 +24,7 @@ def _child_name(name: str, parent: Any, step: int | str) -> str:
 
 def leaves(value: Any, name: str, path: Path) -> Iterator[tuple[str, Path, Any]]:
     """Everything in ``value`` that is no container, with its name as Python would write it and its path."""
-    children = _children(value)
+    children = trees.children(value)
     if children is None:
         yield name, path, value
     else:
@@ -43,7 +34,7 @@ def leaves(value: Any, name: str, path: Path) -> Iterator[tuple[str, Path, Any]]
 
 def replace_leaves(value: Any, new: Mapping[Path, Any], path: Path = ()) -> Any:
     """A copy of ``value``, in the same classes, with the leaves at the given paths replaced."""
-    children = _children(value)
+    children = trees.children(value)
     if children is None:
         return new.get(path, value)
     children = {step: replace_leaves(child, new, (*path, step)) for step, child in children.items()}
@@ -76,16 +67,16 @@ def flatten_result(value: Any, tensors: dict[str, Tensor], name: str = "result")
         return {"kind": "constant", "value": value}
 
     template: Template
-    children: dict[Any, Any] | None
-    if isinstance(value, JaggedTensor):
+    children: Mapping[Any, Any] | None
+    if is_a(value, "JaggedTensor"):
         template = {"kind": "jagged"}
         children = {"values": value.values(), "lengths": value.lengths(), "weights": value.weights_or_none()}
-    elif isinstance(value, KeyedTensor):
+    elif is_a(value, "KeyedTensor"):
         template = {"kind": "keyed", "keys": list(value.keys()), "widths": list(value.length_per_key())}
         children = {"values": value.values(), "key_dim": value.key_dim()}
     else:
         template = {"kind": _container_kind(value)}
-        children = _children(value)
+        children = trees.children(value)
     if children is None or not all(isinstance(step, int | str) for step in children):
         raise ExportError(
             f"The model's {name} is a {type(value).__name__}, which cannot be exported. Return tensors, "
@@ -121,9 +112,13 @@ def result_builder(template: Template) -> Rebuild:
         "tuple": tuple,
         "list": list,
         "dict": lambda items: dict(zip(steps, items, strict=True)),
-        "jagged": lambda items: JaggedTensor(**dict(zip(steps, items, strict=True))),
-        "keyed": lambda items: KeyedTensor(list(template["keys"]), list(template["widths"]), *items),
     }
+    if template["kind"] in ("jagged", "keyed"):
+        # Only now, as TorchRec loads Dynamo.
+        from torchrec import JaggedTensor, KeyedTensor
+
+        makers["jagged"] = lambda items: JaggedTensor(**dict(zip(steps, items, strict=True)))
+        makers["keyed"] = lambda items: KeyedTensor(list(template["keys"]), list(template["widths"]), *items)
     if template["kind"] == "record":
         makers["record"] = cast(Any, namedtuple("Result", steps, rename=True))._make
     make = makers[template["kind"]]
