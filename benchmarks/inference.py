@@ -84,7 +84,7 @@ def merging(predictor: Predictor, requests: list[Request]) -> None:
     """``concat`` joins along the keys, so it takes a ``permute`` as well to arrive at one batch."""
     order = [request * len(KEYS) + key for key in range(len(KEYS)) for request in range(len(requests))]
     order_tensor = torch.tensor(order, dtype=torch.int32)
-    merge = predictor._program.plain.merger
+    merge = predictor._program.merger
 
     def concat(some: list[Request]) -> KeyedJaggedTensor:
         return KeyedJaggedTensor.concat([sparse for _, sparse in some])

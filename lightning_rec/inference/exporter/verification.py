@@ -109,7 +109,7 @@ class Verifier:
         valid = []
         for request in requests:
             try:
-                self._program.plain.merger([request])
+                self._program.merger([request])
                 expected = eager(*request)
             except Exception:
                 continue

@@ -11,13 +11,6 @@ from lightning_rec.inference.runtime.builder import Value
 from lightning_rec.inference.runtime.lookups import Buckets, LookupBuilder
 
 
-def takes_features_directly(node: StoredNode) -> bool:
-    """Whether a node looks up the ids of a ``KeyedJaggedTensor`` as the request gives them."""
-    return node["op"] in ("rec.pooled", "rec.sequence") and all(
-        argument is None or "input" in argument for argument in node["args"]
-    )
-
-
 class Expansion:
     """Adds the nodes of a stored graph to a graph under construction."""
 
@@ -32,25 +25,25 @@ class Expansion:
             self.inputs[name] = self.lookups.builder.input(name)
         return self.inputs[name]
 
-    def run(self, graph: StoredGraph, ready: Mapping[int, Buckets]) -> tuple[Value, ...]:
-        """Return the outputs. ``ready`` holds, by node, the ids that arrive already bucketized."""
-        for index, node in enumerate(graph["nodes"]):
-            self._values.append(self._expand(node, ready.get(index)))
+    def run(self, graph: StoredGraph) -> tuple[Value, ...]:
+        """Return the outputs."""
+        for node in graph["nodes"]:
+            self._values.append(self._expand(node))
         return tuple(self._decode(graph["outputs"]))
 
-    def bucketize(self, node: StoredNode) -> Buckets:
+    def _bucketize(self, node: StoredNode) -> Buckets:
         options = node["kwargs"]
         lengths, ids, weights = self._decode(node["args"])
         bags = self.lookups.select(lengths, ids, weights, options["keys"], options["features"])
         names = [options["keys"][feature] for feature in options["features"]]
         return self.lookups.bucketize(bags, names, options["tables"], sequence=node["op"] == "rec.sequence")
 
-    def _expand(self, node: StoredNode, buckets: Buckets | None) -> Value:
+    def _expand(self, node: StoredNode) -> Value:
         lookups, options = self.lookups, node["kwargs"]
         if node["op"] == "rec.pooled":
-            return lookups.pooled(buckets or self.bucketize(node), options["tables"], options["means"])
+            return lookups.pooled(self._bucketize(node), options["tables"], options["means"])
         if node["op"] == "rec.sequence":
-            return lookups.sequence(buckets or self.bucketize(node), options["tables"])
+            return lookups.sequence(self._bucketize(node), options["tables"])
         args = self._decode(node["args"])
         if node["op"] == "rec.select":
             return lookups.select(*args, **options)

@@ -31,7 +31,6 @@ class BagNodes(NamedTuple):
 
 class Buckets(NamedTuple):
     bags: BagNodes
-    shard_of_id: Value | None = None
     unbucketize: Value = None
     """For each id in its first order, its place among the bucketized ids."""
 
@@ -143,24 +142,15 @@ class LookupBuilder:
             return Buckets(BagNodes(lengths, ids, weights))
         blocks = self._constant([block_rows(table, self._shards) for table in described])
         split = fbgemm.block_bucketize_sparse_features_inference(
-            lengths.flatten(), ids, False, sequence, blocks, self._shards, weights, return_bucket_mapping=sequence
+            lengths.flatten(), ids, False, sequence, blocks, self._shards, weights
         )
         lengths = split[0].view(self._shards * len(tables), -1)
         bags = BagNodes(lengths, split[1], None if weights is None else split[2])
-        return Buckets(bags, split[5], split[4]) if sequence else Buckets(bags)
+        return Buckets(bags, split[4]) if sequence else Buckets(bags)
 
-    def whole_lengths(self, bucketized: BagNodes, tables: list[int]) -> Value:
+    def _whole_lengths(self, bucketized: BagNodes, tables: list[int]) -> Value:
         """The ``[F, B]`` lengths of the bags before they were bucketized."""
         return bucketized.lengths.view(self._shards, len(tables), -1).sum(0)
-
-    def rejoin(self, bags: BagNodes, shard_of_id: Value | None) -> Buckets:
-        """Buckets that were made request by request and then merged, which voids their permutations."""
-        if shard_of_id is None:
-            return Buckets(bags)
-        whole = bags.lengths.view(self._shards, -1).sum(0)
-        return Buckets(
-            bags, shard_of_id, fbgemm.populate_bucketized_permute(whole, bags.lengths.flatten(), shard_of_id)
-        )
 
     def pooled(self, buckets: Buckets, tables: list[int], means: list[bool]) -> Value:
         """``[B, total width]``: the sum or the mean of each bag, feature by feature."""
@@ -169,13 +159,13 @@ class LookupBuilder:
         if not any(means):
             return result
         # No shard can take the mean, as none sees the whole bag.
-        divisors = (self.whole_lengths(buckets.bags, tables).t() * self._constant(means)).clamp(min=1)
+        divisors = (self._whole_lengths(buckets.bags, tables).t() * self._constant(means)).clamp(min=1)
         columns = [index for index, table in enumerate(tables) for _ in range(self.store.tables[table].dim)]
         return result / divisors.index_select(1, self._constant(columns))
 
     def sequence(self, buckets: Buckets, tables: list[int]) -> Value:
         """One ``[ids, width]`` tensor per feature."""
-        counts = self.whole_lengths(buckets.bags, tables).sum(1)
+        counts = self._whole_lengths(buckets.bags, tables).sum(1)
         return self._rows(buckets, tables).tensor_split(counts.cumsum(0)[:-1].cpu())
 
     def embedding(self, ids: Value, name: str, table: int, dtype: str) -> Value:

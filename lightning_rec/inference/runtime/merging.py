@@ -212,11 +212,9 @@ def _join_features(
     builder: GraphBuilder, item: Input, joined: dict[str, Value], sample_starts: Value, id_starts: Value
 ) -> dict[str, Value]:
     keys, lengths = len(item.keys), joined.pop(f"{item.name}.lengths")
-    # The ids of a bucketized request are in its buckets, and only the lengths are still needed from here.
-    per_id = joined or {"": builder.call(torch.empty, id_starts[-1].item(), dtype=torch.int8)}
     pairs = {
         name: builder.call(by_feature, item.name, keys, sample_starts, id_starts, lengths, values)
-        for name, values in per_id.items()
+        for name, values in joined.items()
     }
     return {f"{item.name}.lengths": next(iter(pairs.values()))[0]} | {name: pairs[name][1] for name in joined}
 

@@ -100,7 +100,7 @@ class Predictor:
         """
         request = _request(args)
         try:
-            samples, ids = self._program.measure(request)
+            samples, ids = self._program.merger.measure(request)
             if samples > self._max_batch_size or ids > self._max_ids:
                 raise ValueError(
                     f"The request has {samples} samples and {ids} ids, but max_batch_size is "
@@ -113,8 +113,9 @@ class Predictor:
         return self._batcher.submit(request, max(samples, 1))
 
     def bucketize(self, *args: Any) -> Bucketized:
-        """Check a request and sort its ids by shard now. The result can stand for it in any later call."""
-        return self._program.bucketize(args)
+        """Check a request now, by running it. The result can be pickled, and stands for it in any later call."""
+        self(*args)
+        return Bucketized(args)
 
     def close(self) -> None:
         """Refuse further calls of ``submit``, and return once all that it accepted is done."""
@@ -143,13 +144,13 @@ class Predictor:
     @property
     def graph(self) -> fx.GraphModule:
         """The model, from the tensors of merged requests to the tensors of their results."""
-        return self._program.plain.graph
+        return self._program.graph
 
     @property
     def merge_graph(self) -> fx.GraphModule:
         """The batching, from the tensors of all requests, laid end to end, to the inputs of :attr:`graph`."""
-        return self._program.plain.merger.graph
+        return self._program.merger.graph
 
 
 def _request(args: tuple[Any, ...]) -> Any:
-    return args[0] if len(args) == 1 and isinstance(args[0], Bucketized) else args
+    return args[0].args if len(args) == 1 and isinstance(args[0], Bucketized) else args

@@ -55,8 +55,7 @@ def test_merged_requests_share_each_kernel_call(case, bucketized):
     names = [event.name for event in profile.events()]
     lookups = 3 if isinstance(model, Collections) else 6
     assert names.count("fbgemm::int_nbit_split_embedding_codegen_lookup_function") == lookups * shards
-    needs_bucketizing = shards > 1 and not (bucketized and isinstance(model, Collections))
-    assert names.count("fbgemm::block_bucketize_sparse_features_inference") == lookups * needs_bucketizing
+    assert names.count("fbgemm::block_bucketize_sparse_features_inference") == lookups * (shards > 1)
 
 
 def test_graphs_hold_tensors_only(case, monkeypatch):
@@ -104,11 +103,13 @@ def test_no_requests_give_no_results(scorer):
     assert load(scorer[1]).predict_many([]) == []
 
 
-def test_a_request_bucketized_for_other_shards_is_refused(scorer, served):
+def test_bucketize_checks_a_request_at_once_and_its_result_serves_any_number_of_shards(scorer, served):
     model, path = scorer
-    foreign = served(model, model.request(2), shards=3).bucketize(*model.request(2))
-    with pytest.raises(ValueError, match=r"'2 shards of .* but is '3 shards of"):
-        load(path)(foreign)
+    dense, sparse = request = model.request(2)
+    other = served(model, request, shards=3)
+    assert_eager([load(path)(other.bucketize(*request))], model, [request])
+    with pytest.raises(IndexError, match="has id 99"):
+        other.bucketize(dense, type(sparse)(sparse.keys(), torch.full((4,), 99), lengths=torch.ones(4).int()))
 
 
 def test_sequences_of_different_widths_run_in_separate_calls(served):
