@@ -1,22 +1,20 @@
-"""The plan: what it prints, what it refuses, and the values that tables start from."""
+"""The plan: what it chooses, prints and refuses, and the model that a run leaves."""
 
 import copy
 import logging
-import math
 import pickle
 import re
 from functools import partial
 
 import pytest
 import torch
-from torch import nn
 
 from lightning_rec.strategies import RecShardedStrategy
 from lightning_rec.strategies.planner import planner as planning
 from lightning_rec.tbe.backends.choice import choose_kernel
+from tests.strategies.tables.large import META, Large
 from tests.support import ranks
 from tests.support.toy import (
-    KINDS,
     MIXED,
     Loader,
     Toy,
@@ -31,8 +29,6 @@ from tests.support.toy import (
 # isort: split
 from torchrec import EmbeddingBagCollection, EmbeddingBagConfig
 from torchrec.modules.fused_embedding_modules import FusedEmbeddingBagCollection
-
-META = torch.device("meta")
 
 
 def printed_plans(run):
@@ -54,7 +50,7 @@ def test_the_plan_is_printed_once_with_each_tables_place_kernel_and_optimizer():
         trainer.fit(model, make_batches(0, steps=1))
         trainer.predict(model, make_batches(0, steps=1))
 
-    (plan,), nothing = ranks.outcomes(printed_plans, train_then_predict)
+    (plan,), nothing = ranks.run(printed_plans, train_then_predict)
     assert nothing == []
     rows = {row[0]: row[1:] for row in (re.split(r"\s{2,}", line) for line in plan.splitlines())}
     assert rows["Table"] == ["Rows", "Width", "Type", "Kind", "Ranks", "Memory", "Kernel", "Optimizer", "Note"]
@@ -114,13 +110,6 @@ def test_a_module_that_updates_itself_is_refused():
         fit(lambda: model)
 
 
-class Large(Toy):
-    def __init__(self, rows, optimizer=None, **config):
-        super().__init__(optimizer, device=META)
-        table = EmbeddingBagConfig(rows, 8, "weighted", feature_names=["w"], **config)
-        self.weighted = EmbeddingBagCollection([table], is_weighted=True, device=META)
-
-
 @pytest.mark.parametrize("world", [1, 2])
 def test_a_table_twice_the_hosts_memory_is_refused_on_every_rank_before_allocation(world):
     memory = planning.memory_of(torch.device("cpu"))
@@ -162,43 +151,10 @@ def test_on_the_cpu_tables_that_fit_stay_whole_and_equal_neighbours_share_a_rank
         (printed, *_) = [*printed_plans(lambda: make_trainer(2).predict(model, Loader([make_batch(0)]))), ""]
         return [line.split()[4:6] for line in printed.splitlines() if re.match(r"t\d", line)]
 
-    kinds, holders = zip(*ranks.outcomes(plan)[0], strict=True)
+    kinds, holders = zip(*ranks.run(plan)[0], strict=True)
     assert set(kinds) == {"table_wise"}
     assert list(holders) == sorted(holders)
     assert 12 <= holders.count("0") <= 14
-
-
-def starting_values(world, kind, **config):
-    model = Large(300_000, **config)
-    model.predict_step = lambda batch: None
-    make_trainer(world, strategy={"sharding": kind}).predict(model, Loader([make_batch(0)]))
-    return weights(model)
-
-
-def test_meta_tables_get_the_same_values_on_every_plan_and_world_size():
-    expected = starting_values(1, "auto")
-    for world, kind in [*((2, kind) for kind in KINDS), (3, "row_wise")]:
-        assert_same(ranks.run(starting_values, world, kind, world=world)[0], expected, tolerance=0)
-    table, bound = expected["weighted.embedding_bags.weighted.weight"], 300_000**-0.5
-    assert table.abs().max() <= bound
-    assert table.std() == pytest.approx(bound / math.sqrt(3), rel=0.01)
-    assert len(table.unique(dim=0)) == len(table)
-    assert not torch.equal(*(expected[f"bags.embedding_bags.{name}.weight"] for name in ("shared", "again")))
-
-
-@pytest.mark.parametrize(
-    ("init_fn", "deviation"),
-    [(nn.init.xavier_normal_, math.sqrt(2 / 300_008)), (partial(nn.init.trunc_normal_, std=0.02), 0.02)],
-    ids=["xavier", "truncated normal"],
-)
-def test_an_init_fn_sees_the_shape_of_the_whole_table(init_fn, deviation):
-    table = starting_values(1, "auto", init_fn=init_fn)["weighted.embedding_bags.weighted.weight"]
-    assert table.std() == pytest.approx(deviation, rel=0.01)
-
-
-def test_an_init_fn_that_singles_out_rows_of_a_large_meta_table_is_refused():
-    with pytest.raises(ValueError, match=r"'weighted' is on the meta device.*does not treat all rows alike"):
-        starting_values(1, "auto", init_fn=lambda weight: weight.normal_()[0].zero_())
 
 
 def test_on_one_device_the_model_is_plain_after_the_run_and_copies_plainly_during_it():
