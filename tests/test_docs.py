@@ -2,9 +2,10 @@
 
 import re
 import runpy
-import subprocess
-import sys
+from contextlib import chdir, redirect_stdout
+from io import StringIO
 from pathlib import Path
+from unittest import mock
 
 import lightning as L
 import pytest
@@ -81,6 +82,11 @@ def test_an_example_script_learns(script, below, tmp_path, monkeypatch):
 
 
 def test_the_split_optimizer_example_changes_the_groups_whose_rate_is_not_zero(tmp_path):
-    command = [sys.executable, ROOT / "examples" / "split_optimizer.py", "--fused", "0.1", "--non-fused", "0"]
-    result = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True, timeout=200)
-    assert result.stdout.count("Changed: {'fused': True, 'non-fused': False, 'dense': True}") == 2, result.stderr
+    def printed():
+        argv, output = [str(ROOT / "examples" / "split_optimizer.py"), "--fused", "0.1", "--non-fused", "0"], StringIO()
+        with mock.patch("sys.argv", argv), chdir(tmp_path), redirect_stdout(output):
+            runpy.run_path(argv[0], run_name="__main__")
+        return output.getvalue()
+
+    for output in ranks.run(printed):
+        assert "Changed: {'fused': True, 'non-fused': False, 'dense': True}" in output
