@@ -1,29 +1,22 @@
 """Compiles the training step."""
 
 from collections.abc import Callable
-from contextlib import ExitStack, nullcontext
+from contextlib import ExitStack
 from inspect import signature
 from typing import Any
 
 import torch
 from lightning.pytorch import Callback, LightningModule, Trainer
-from torchrec import KeyedJaggedTensor
 from typing_extensions import override
 
-from lightning_rec.callbacks._compile.compilation import Compilation, check_backend
-from lightning_rec.callbacks._compile.hoisting import Hoisting
-from lightning_rec.callbacks._compile.step_parts import mark_jagged, replacements
+from lightning_rec._compat.torchrec import is_a
+from lightning_rec.callbacks._compile import dynamo
+from lightning_rec.callbacks._compile.compilation import Compilation, resolve_backend
+from lightning_rec.callbacks._compile.hoisting import hoisting
+from lightning_rec.callbacks._compile.step_parts import PostponedLogs, mark_jagged, replacements
 from lightning_rec.callbacks._patching import Around, replaced
 from lightning_rec.strategies.pipeline.batch_parts import leaves
 from lightning_rec.strategies.pipeline.loops import is_new_training_batch
-
-_DYNAMO_CONFIG = {
-    # Code on jagged tensors reads sizes from lengths all the time.
-    "capture_scalar_outputs": True,
-    "capture_dynamic_output_shape_ops": True,
-    # Otherwise a counter on the module is a constant, and each of its values a graph.
-    "allow_unspec_int_on_nn_module": True,
-}
 
 
 class CompileModel(Callback):
@@ -45,13 +38,13 @@ class CompileModel(Callback):
         pre_compile_fn: Called with the model before the first compiled step.
         post_compile_fn: Called with the model after the first compiled step.
         input_transformer: Maps each training batch, eager steps' too, once it is on the device.
-        hoist_lookups: Make the lookups of plain tables before the step, if the eager steps took their ids
-            straight from the batch. They then break no graph.
+        hoist_lookups: Make the lookups of fused plain tables before the graph that calls them, where that changes
+            no result. They then break no graph.
     """
 
     def __init__(
         self,
-        backend: Callable[..., Any] | str = "inductor",
+        backend: str | Callable[..., Any] = "inductor",
         fullgraph: bool = False,
         dynamic: bool | None = None,
         compile_on_step: int = 3,
@@ -63,7 +56,7 @@ class CompileModel(Callback):
         input_transformer: Callable[[Any], Any] | None = None,
         hoist_lookups: bool = True,
     ) -> None:
-        check_backend(backend, mode)
+        backend = resolve_backend(backend, mode)
         if compile_on_step < 0:
             raise ValueError(f"`compile_on_step` got {compile_on_step}. Give 0 or more.")
         for name in dynamo_config or ():
@@ -72,12 +65,13 @@ class CompileModel(Callback):
         if backend == "inductor":
             of_mode = torch._inductor.list_mode_options(mode, dynamic) if mode else {}
             mode, options = None, {**of_mode, "fallback_random": True, **(options or {})}
-        self._arguments: dict[str, Any] = {"backend": backend, "dynamic": dynamic, "mode": mode, "options": options}
+        self._backend = _inductor if backend == "inductor" else torch._dynamo.lookup_backend(backend)
+        self._arguments: dict[str, Any] = {"dynamic": dynamic, "mode": mode, "options": options}
         # Or the fits of a sweep would use up one limit on recompiles between them. Older torch lacks it.
         if "isolate_recompiles" in signature(torch.compile).parameters:
             self._arguments["isolate_recompiles"] = True
         self._fullgraph, self._compile_on_step = fullgraph, compile_on_step
-        self._dynamo_config = {**_DYNAMO_CONFIG, **(dynamo_config or {})}
+        self._dynamo_config = dynamo_config or {}
         self._pre_compile_fn, self._post_compile_fn = pre_compile_fn, post_compile_fn
         self._input_transformer, self._hoist_lookups = input_transformer, hoist_lookups
         self._batches = 0
@@ -93,16 +87,12 @@ class CompileModel(Callback):
     def on_fit_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         self._batches, self._compilation = 0, Compilation("CompileModel")
         compiled_step: Callable[..., Any] | None = None
-        hoisting = Hoisting(pl_module)
-        # Under manual optimization, a step may update the tables between two lookups.
-        hoists = self._hoist_lookups and pl_module.automatic_optimization
 
         def step(strategy_step: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
             nonlocal compiled_step
             if not self._due:
-                with hoisting.learning(dict(leaves(args[0]))) if hoists else nullcontext():
-                    return strategy_step(*args, **kwargs)
-            compiled_step = compiled_step or self._compile(pl_module, hoisting)
+                return strategy_step(*args, **kwargs)
+            compiled_step = compiled_step or self._compile(pl_module)
             with replaced([(pl_module, "training_step", compiled_step)]):
                 return strategy_step(*args, **kwargs)
 
@@ -138,34 +128,28 @@ class CompileModel(Callback):
     def on_exception(self, trainer: Trainer, pl_module: LightningModule, exception: BaseException) -> None:
         self._installed.close()
 
-    def _compile(self, model: LightningModule, hoisting: Hoisting) -> Callable[..., Any]:
+    def _compile(self, model: LightningModule) -> Callable[..., Any]:
         if self._pre_compile_fn is not None:
             self._pre_compile_fn(model)
-        compiled = torch.compile(model.training_step, **self._arguments)
-        logged: list[tuple[str, tuple[Any, ...], dict[str, Any]]] = []
-
-        def postponed(method: str) -> Callable[..., None]:
-            return lambda *args, **kwargs: logged.append((method, args, kwargs))
-
-        swaps = [*replacements(model, hoisting), *((model, name, postponed(name)) for name in ("log", "log_dict"))]
+        compiled = torch.compile(model.training_step, backend=hoisting(self._backend), **self._arguments)
+        logs = PostponedLogs(model)
+        swaps = list(replacements(model, self._hoist_lookups, logs))
 
         def training_step(*args: Any, **kwargs: Any) -> Any:
-            batch = dict(leaves(args[0]))
-            for leaf in batch.values():
-                if isinstance(leaf, KeyedJaggedTensor):
+            for _, leaf in leaves(args[0]):
+                if is_a(leaf, "KeyedJaggedTensor"):
                     mark_jagged(leaf)
-            logged.clear()
             with (
-                hoisting.hoisted(batch),
                 replaced(swaps),
-                torch._dynamo.config.patch(self._dynamo_config),
-                torch._dynamo.error_on_graph_break(self._fullgraph),
+                dynamo.configured(self._dynamo_config, self._fullgraph),
                 self._compilation.watch(strict=self._fullgraph),
             ):
                 output = compiled(*args, **kwargs)
-            for method, log_args, log_kwargs in logged:
-                getattr(model, method)(*log_args, **log_kwargs)
-            logged.clear()
+            logs.flush()
             return output
 
         return training_step
+
+
+def _inductor(graph: torch.fx.GraphModule, example_inputs: list[Any], options: dict[str, Any]) -> Any:
+    return torch._inductor.compile(graph, example_inputs, {k.replace("-", "_"): v for k, v in options.items()})

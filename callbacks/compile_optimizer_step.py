@@ -10,9 +10,11 @@ from torch import Tensor
 from torch.optim import Optimizer
 from typing_extensions import override
 
-from lightning_rec.callbacks._compile.compilation import Compilation, check_backend, with_own_cache
+from lightning_rec._common.tables import find_tables
+from lightning_rec.callbacks._compile.compilation import Compilation, resolve_backend, with_own_cache
 from lightning_rec.callbacks._compile.dense_updates import Bucket, next_buckets, update, why_eager
 from lightning_rec.optim.split import parts_of
+from lightning_rec.strategies.lookup.modules import attachment_of
 
 
 class CompileOptimizerStep(Callback):
@@ -31,14 +33,13 @@ class CompileOptimizerStep(Callback):
 
     def __init__(
         self,
-        backend: Callable[..., Any] | str = "inductor",
+        backend: str | Callable[..., Any] = "inductor",
         fullgraph: bool = False,
         dynamic: bool | None = None,
         mode: str | None = None,
     ) -> None:
-        check_backend(backend, mode)
         self._arguments: dict[str, Any] = {
-            "backend": backend,
+            "backend": resolve_backend(backend, mode),
             "fullgraph": fullgraph,
             "dynamic": bool(dynamic),
             "mode": mode,
@@ -60,9 +61,9 @@ class CompileOptimizerStep(Callback):
             )
         if eager:
             self._compilation.remarks.append(f"{eager} is not compiled")
+        fused: set[Tensor] = {table.module.weight for table in find_tables(pl_module) if attachment_of(table.module)}
         for part in parts:
-            step = _CompiledStep(torch.compile(with_own_cache(update), **self._arguments), self._compilation)
-            # The strategy's hooks are older, so they have updated and hidden the fused tables when these run.
+            step = _CompiledStep(torch.compile(with_own_cache(update), **self._arguments), self._compilation, fused)
             self._installed.callback(part.register_step_pre_hook(step.before).remove)
             self._installed.callback(part.register_step_post_hook(step.after).remove)
 
@@ -85,8 +86,8 @@ class CompileOptimizerStep(Callback):
 class _CompiledStep:
     """Step hooks that update the parameters, and hide their gradients from torch's own step."""
 
-    def __init__(self, compiled: Callable[[list[Bucket]], None], compilation: Compilation) -> None:
-        self._compiled, self._compilation = compiled, compilation
+    def __init__(self, compiled: Callable[[list[Bucket]], None], compilation: Compilation, fused: set[Tensor]) -> None:
+        self._compiled, self._compilation, self._fused = compiled, compilation, fused
         self._hidden: list[tuple[Tensor, Tensor]] = []
 
     def before(self, optimizer: Optimizer, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
@@ -99,7 +100,7 @@ class _CompiledStep:
 
     @torch.no_grad()
     def _update(self, optimizer: Optimizer) -> None:
-        buckets = list(next_buckets(optimizer))
+        buckets = list(next_buckets(optimizer, self._fused))
         if buckets:
             with self._compilation.watch():
                 self._compiled(buckets)

@@ -1,5 +1,6 @@
 """What the two compile callbacks share: the call of ``torch.compile``, and the count of what it did."""
 
+import pkgutil
 import re
 import time
 from collections.abc import Callable, Iterator
@@ -20,7 +21,13 @@ _QUIET_STEPS = 10
 _SKIPPED_FOR_A_LOOP = re.compile(r"graph break in loop.*frame skipped: ([^\n]+)", re.DOTALL)
 
 
-def check_backend(backend: Callable[..., Any] | str, mode: str | None) -> None:
+def resolve_backend(backend: str | Callable[..., Any], mode: str | None) -> str | Callable[..., Any]:
+    """A function may be given by its import path, which is how it stands in a config file."""
+    if isinstance(backend, str) and "." in backend:
+        try:
+            return cast(Callable[..., Any], pkgutil.resolve_name(backend))
+        except (AttributeError, ImportError, ValueError) as error:
+            raise ValueError(f"`backend` got {backend!r}, which cannot be imported: {error}") from error
     if isinstance(backend, str) and backend not in torch.compiler.list_backends(exclude_tags=()):
         raise ValueError(
             f"`backend` got {backend!r}, which torch.compile does not know. Use one of "
@@ -28,6 +35,7 @@ def check_backend(backend: Callable[..., Any] | str, mode: str | None) -> None:
         )
     if backend == "inductor" and mode is not None and mode not in (modes := torch._inductor.list_mode_options()):
         raise ValueError(f"`mode` got {mode!r}. Use one of {', '.join(modes)}.")
+    return backend
 
 
 def with_own_cache(function: F) -> F:

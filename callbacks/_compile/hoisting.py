@@ -1,128 +1,157 @@
-"""Takes the lookups of fused plain tables out of the step, so that it compiles as one graph.
+"""Takes the lookups of fused plain tables out of each graph, so that they do not break it.
 
-Left in place each is a graph break, and a break in a loop over tables makes Dynamo give up the whole
-function. So the eager steps are watched for lookups whose ids come straight from the batch. Those are made
-before the compiled step, whose calls just pick up the results. Afterwards, and before any update, the ids
-that they passed are checked.
+A lookup must run eagerly, and a graph break in a loop over tables makes Dynamo give up the whole function. So Dynamo
+traces a marker in its place, if the graph so far shows that the lookup could as well come first. The backend turns each
+marker into an input, and the lookups are made just before the graph runs. Nothing is guessed: Dynamo's guards, and
+whatever ran eagerly before the graph, have had their say by then.
 """
 
-from collections import defaultdict
-from collections.abc import Callable, Hashable, Iterator, Mapping
-from contextlib import contextmanager
-from functools import partial
-from typing import Any, NamedTuple
+from collections.abc import Callable, Iterable
+from typing import Any
+from weakref import WeakValueDictionary
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor, fx, nn
+from torch._dynamo.comptime import ComptimeContext, comptime
 from torch._dynamo.eval_frame import skip_code
+from torch._guards import detect_fake_mode
+from torch._subclasses import FakeTensor
+from torch.multiprocessing.reductions import StorageWeakRef
 
-from lightning_rec.callbacks._patching import replaced
+from lightning_rec.callbacks._compile.compilation import INTENDED_BREAK
 from lightning_rec.strategies.lookup.modules import attachment_of
-from lightning_rec.strategies.pipeline.batch_parts import Leaf, Part, Path, fingerprint
-from lightning_rec.strategies.tables.table import TableModule
 
-Batch = Mapping[Path, Leaf]
+Backend = Callable[..., Callable[..., Any]]
 
+_STOCK_FORWARDS = nn.Embedding.forward, nn.EmbeddingBag.forward
+_DATA_SETTERS = "set_", "shallow_copy_data_"
 
-class _Call(NamedTuple):
-    module: nn.Module
-    parts: tuple[Part | None, ...]
-
-
-class Hoisting:
-    def __init__(self, model: nn.Module) -> None:
-        modules = ((m, path) for path, m in model.named_modules() if isinstance(m, TableModule) and attachment_of(m))
-        self._names: dict[nn.Module, str] = dict(modules)
-        self._calls: list[_Call | None] | None = None
-        """A step's lookups in order, with None for those that cannot be made ahead."""
-        self._results: dict[nn.Module, list[Tensor | None]] = {module: [] for module in self._names}
-        self._passed: dict[nn.Module, list[tuple[Any, ...]]] = {module: [] for module in self._names}
-        self._order: list[nn.Module] = []
-
-    @contextmanager
-    def learning(self, batch: Batch) -> Iterator[None]:
-        """Watch an eager step. A lookup counts only if every watched step made it in the same way."""
-        before = {path: fingerprint(leaf) for path, leaf in batch.items()}
-        seen: list[tuple[nn.Module, tuple[Any, ...]]] = []
-
-        def watch(module: nn.Module, forward: Callable[..., Tensor], *args: Any, **kwargs: Any) -> Tensor:
-            seen.append((module, _arguments(module, *args, **kwargs)))
-            return forward(*args, **kwargs)
-
-        with replaced((module, "forward", partial(watch, module, module.forward)) for module in self._names):
-            yield
-        unchanged = {path: leaf for path, leaf in batch.items() if fingerprint(leaf) == before[path]}
-        calls, order = ([_describe(module, args, unchanged) for module, args in seen], [module for module, _ in seen])
-        if self._calls is None:
-            self._calls, self._order = calls, order
-        elif order != self._order:
-            self._calls, self._order = [], []
-        else:
-            self._calls = [old if old == new else None for old, new in zip(self._calls, calls, strict=True)]
-
-    def forward_of(self, module: nn.Module, eager: Callable[..., Any]) -> Callable[..., Any]:
-        """What the compiled step calls in place of the module's ``forward``."""
-        if not any(call and call.module is module for call in self._calls or ()):
-            return eager
-        results, passed = self._results[module], self._passed[module]
-
-        def forward(*args: Any, **kwargs: Any) -> Any:
-            result = results[len(passed)] if len(passed) < len(results) else None
-            passed.append(() if result is None else _arguments(module, *args, **kwargs))
-            if result is None:
-                return eager(*args, **kwargs)
-            return result if torch.is_grad_enabled() else result.detach()
-
-        skip_code(forward.__code__)
-        return forward
-
-    @contextmanager
-    def hoisted(self, batch: Batch) -> Iterator[None]:
-        """Make the lookups, and check at the end of the block that the step asked for those."""
-        expected: dict[nn.Module, list[tuple[Any, ...]]] = defaultdict(list)
-        for module, call in zip(self._order, self._calls or (), strict=True):
-            args = None if call is None else _find(call, batch)
-            self._results[module].append(None if args is None else module.forward(*args))
-            expected[module].append(tuple((arg, fingerprint(arg)) for arg in args or ()))
-        try:
-            yield
-            for module, wanted in expected.items():
-                for used, args in zip(wanted, self._passed[module], strict=False):
-                    if not all(_same(known, arg) for known, arg in zip(used, args, strict=True)):
-                        raise RuntimeError(
-                            f"The compiled step looked up other ids in table '{self._names[module]}' than "
-                            "the eager steps did, but CompileModel had made that lookup in advance. Nothing "
-                            "was updated. Use CompileModel(hoist_lookups=False)."
-                        )
-        finally:
-            for module in self._names:
-                self._results[module].clear()
-                self._passed[module].clear()
+_tables: WeakValueDictionary[str, Any] = WeakValueDictionary()
+"""A graph cannot hold a module, and Dynamo may make a number symbolic, so a marker names its table by a string."""
 
 
-def _same(known: tuple[Tensor | None, Hashable], passed: Tensor | None) -> bool:
-    used, mark = known
-    if fingerprint(passed) == mark:
-        return True
-    # A compiler may hand back a copy, or other strides. Only then is it worth waiting for the values.
-    return used is not None and passed is not None and fingerprint(used) == mark and used.equal(passed)
+def hoistable(module: nn.Module, eager: Callable[..., Any]) -> Callable[..., Any]:
+    """What the compiled step calls in place of the module's ``forward``."""
+    attachment = attachment_of(module)
+    # A `forward` of the user's may draw random numbers, or read what the step has set.
+    if attachment is None or attachment.plain_class.forward not in _STOCK_FORWARDS or "forward" in vars(module):
+        return eager
+    key = hex(id(module))
+    _tables[key] = module
+
+    def forward(*args: Any, **kwargs: Any) -> Any:
+        if not torch.compiler.is_compiling():
+            return eager(*args, **kwargs)
+        rows = _marker(key, torch.is_grad_enabled(), *args, **kwargs)
+        with torch._dynamo.error_on_graph_break(False):
+            comptime(_break_unless_hoistable)
+        # The step may change its embeddings in place, which a graph may not do to every input.
+        return rows.clone()
+
+    skip_code(forward.__code__)
+    return forward
 
 
-def _arguments(
-    module: nn.Module, input: Tensor, offsets: Tensor | None = None, per_sample_weights: Tensor | None = None
-) -> tuple[Any, ...]:
-    return (input,) if isinstance(module, nn.Embedding) else (input, offsets, per_sample_weights)
+def hoisting(backend: Backend) -> Backend:
+    """A backend that hands each graph, less its lookups, to the given one."""
+
+    def compile_graph(module: fx.GraphModule, example_inputs: list[Any], **options: Any) -> Callable[..., Any]:
+        markers = module.graph.find_nodes(op="call_function", target=_marker)
+        if not markers:
+            return backend(module, example_inputs, **options)
+        traced = [marker.meta["example_value"] for marker in markers]
+        with detect_fake_mode(example_inputs) or traced[0].fake_mode:
+            examples = [
+                torch.empty(rows.shape, dtype=rows.dtype, device=rows.device, requires_grad=rows.requires_grad)
+                for rows in traced
+            ]
+        calls = _arguments_of(module, markers).forward
+        rest = backend(_with_inputs_for(module, markers), [*example_inputs, *examples], **options)
+        return lambda *inputs: rest(*inputs, *[_look_up(*args, **kwargs) for args, kwargs in calls(*inputs)])
+
+    compile_graph.__name__ = getattr(backend, "__name__", repr(backend))
+    return compile_graph
 
 
-def _describe(module: nn.Module, args: tuple[Any, ...], batch: Batch) -> _Call | None:
-    parts = tuple(None if arg is None else Part.find(arg, batch) for arg in args)
-    return _Call(module, parts) if _all_found(args, parts) else None
+def _look_up(key: str, learning: bool, input: Tensor, *args: Any, **kwargs: Any) -> Any:
+    if isinstance(input, FakeTensor):  # DDP cuts a graph into pieces, and runs them to learn their shapes.
+        return _marker(key, learning, input, *args, **kwargs)
+    table = _tables[key]
+    with torch.set_grad_enabled(learning):
+        rows = type(table).forward(table, input, *args, **kwargs).contiguous()
+    # One graph serves a table whether or not it is frozen.
+    return rows.detach().requires_grad_() if learning and not rows.requires_grad else rows
 
 
-def _find(call: _Call, batch: Batch) -> tuple[Any, ...] | None:
-    args = tuple(part and part.of(batch) for part in call.parts)
-    return args if _all_found(call.parts, args) else None
+@torch.compiler.allow_in_graph  # type: ignore[untyped-decorator]
+def _marker(
+    key: str, learning: bool, input: Tensor, offsets: Tensor | None = None, per_sample_weights: Tensor | None = None
+) -> Tensor:
+    """Has the shape of a lookup's result."""
+    table = _tables[key]
+    shape = input.shape
+    if isinstance(table, nn.EmbeddingBag):
+        shape = shape[:1] if offsets is None else torch.Size([offsets.shape[0] - int(table.include_last_offset)])
+    return input.new_empty((*shape, table.embedding_dim), dtype=table.weight.dtype, requires_grad=learning)
 
 
-def _all_found(wanted: tuple[Any, ...], found: tuple[Any, ...]) -> bool:
-    return all(one is None or other is not None for one, other in zip(wanted, found, strict=True))
+def _break_unless_hoistable(context: ComptimeContext) -> None:
+    """The arguments must be views of the graph's inputs, and the graph must not have touched them or the weight."""
+    marker: Any = context.get_local("rows").as_proxy()
+    nodes, weight = context.graph().nodes, _tables[marker.node.args[0]].weight
+    inputs = [node for node in nodes if node.op == "placeholder" and "grapharg" in node.meta]
+    # `.data` has a version of its own, and assigning to it leaves the version as it was.
+    assigned = [node.all_input_nodes[0] for node in nodes if getattr(node.target, "__name__", "") in _DATA_SETTERS]
+    written = {_storage(node) for node in (*filter(_version, nodes), *assigned)}
+    intact = {_storage(node) for node in inputs} - written
+    weight_used = any(node.users and node.meta["grapharg"].example is weight for node in inputs)
+    ancestors = _with_ancestors(marker.node.all_input_nodes)
+    if weight_used or any(
+        node.meta.get("unbacked_bindings") or _storage(node) not in {None, *intact} for node in ancestors
+    ):
+        context.graph_break(INTENDED_BREAK)
+
+
+def _arguments_of(module: fx.GraphModule, markers: list[fx.Node]) -> fx.GraphModule:
+    """The part of the graph that leads from its inputs to the markers' arguments."""
+    needed, graph = _with_ancestors(markers) - set(markers), fx.Graph()
+    copies: dict[fx.Node, fx.Node] = {}
+    for node in module.graph.nodes:
+        if node.op == "placeholder" or node in needed:
+            copies[node] = graph.node_copy(node, copies.__getitem__)
+    graph.output(fx.map_arg([(marker.args, marker.kwargs) for marker in markers], copies.__getitem__))
+    return fx.GraphModule(module, graph)
+
+
+def _with_inputs_for(module: fx.GraphModule, markers: list[fx.Node]) -> fx.GraphModule:
+    """A copy of the graph that takes the markers' results after its own inputs. Dynamo goes on using the original."""
+    graph, copies = fx.Graph(), {}
+    for node in (*module.graph.find_nodes(op="placeholder"), *markers):
+        copies[node] = graph.placeholder(node.name)
+        copies[node].meta.update(node.meta)
+        vars(copies[node])["_dynamo_source"] = getattr(node, "_dynamo_source", None)
+    graph.output(graph.graph_copy(module.graph, copies))
+    rest = fx.GraphModule(module, graph)
+    # Backends read Dynamo's notes on the module, to guard against inputs that alias and to find the parameters.
+    vars(rest).update({**vars(module), **vars(rest), "meta": module.meta})
+    return rest
+
+
+def _with_ancestors(nodes: Iterable[fx.Node]) -> set[fx.Node]:
+    found, waiting = set(), list(nodes)
+    while waiting:
+        node = waiting.pop()
+        if node not in found:
+            found.add(node)
+            waiting += node.all_input_nodes
+    return found
+
+
+def _storage(node: fx.Node) -> StorageWeakRef | None:
+    value = node.meta.get("example_value")
+    strided = isinstance(value, Tensor) and value.layout == torch.strided
+    return StorageWeakRef(value.untyped_storage()) if strided else None  # type: ignore[union-attr]
+
+
+def _version(node: fx.Node) -> int:
+    return getattr(node.meta.get("example_value"), "_version", 0)

@@ -1,17 +1,18 @@
 """Divides a training step into what is compiled and what must stay eager."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 import torch
 from lightning.pytorch import LightningModule
-from torch import nn
+from torch import Tensor, nn
 from torch._dynamo.eval_frame import skip_code
 from torchmetrics import Metric, MetricCollection
-from torchrec import EmbeddingBagCollection, EmbeddingCollection, JaggedTensor, KeyedJaggedTensor
 
+from lightning_rec._common.tables import TableModule, is_collection
+from lightning_rec._compat.torchrec import is_a
 from lightning_rec.callbacks._compile.compilation import INTENDED_BREAK, with_own_cache
-from lightning_rec.callbacks._compile.hoisting import Hoisting
+from lightning_rec.callbacks._compile.hoisting import hoistable
 from lightning_rec.strategies.lookup.modules import attachment_of
 
 Replacement = tuple[object, str, Callable[..., Any]]
@@ -19,9 +20,46 @@ Replacement = tuple[object, str, Callable[..., Any]]
 _MANUAL_OPTIMIZATION = ("manual_backward", "clip_gradients", "toggle_optimizer", "untoggle_optimizer")
 
 
-def replacements(model: LightningModule, hoisting: Hoisting) -> Iterator[Replacement]:
+class PostponedLogs:
+    """Keeps the calls of ``self.log``, which Dynamo cannot trace, with the values that they had."""
+
+    def __init__(self, model: LightningModule) -> None:
+        self._methods: dict[str, Callable[..., None]] = {"log": model.log, "log_dict": model.log_dict}
+        self._calls: list[tuple[str, Any, Any]] = []
+
+    def postponed(self, method: str) -> Callable[..., None]:
+        calls = self._calls
+
+        def log(*args: Any, **kwargs: Any) -> None:
+            graph = kwargs.get("enable_graph", False)
+            calls.append((method, [_as_it_is_now(arg, graph) for arg in args], _as_it_is_now(kwargs, graph)))
+
+        skip_code(log.__code__)
+        return log
+
+    def flush(self) -> None:
+        calls, self._calls[:] = list(self._calls), []
+        for method, args, kwargs in calls:
+            self._methods[method](*args, **kwargs)
+            self.flush()  # Within the step, `log_dict` calls the postponed `log`.
+
+
+def _as_it_is_now(value: Any, graph: bool) -> Any:
+    if isinstance(value, Tensor):
+        # An output that could have a gradient gets one of zeros, and zero times an infinite slope is NaN.
+        return (value if graph else value.detach()).clone()
+    if isinstance(value, Mapping):
+        return {key: _as_it_is_now(item, graph) for key, item in value.items()}
+    return value
+
+
+skip_code(_as_it_is_now.__code__)
+
+
+def replacements(model: LightningModule, hoist: bool, logs: PostponedLogs) -> Iterator[Replacement]:
     """The methods to swap while the compiled step runs."""
-    yield from _of_module(model, hoisting)
+    yield from ((model, name, logs.postponed(name)) for name in ("log", "log_dict"))
+    yield from _of_module(model, hoist, logs)
     if not model.automatic_optimization:
         optimizers, schedulers = model.optimizers(), model.trainer.lr_scheduler_configs
         calls: list[tuple[object, str]] = [(model, name) for name in _MANUAL_OPTIMIZATION]
@@ -31,29 +69,33 @@ def replacements(model: LightningModule, hoisting: Hoisting) -> Iterator[Replace
         yield from ((owner, name, _eagerly(getattr(owner, name))) for owner, name in calls)
 
 
-def mark_jagged(jagged: JaggedTensor | KeyedJaggedTensor) -> None:
+def mark_jagged(jagged: Any) -> None:
     """Tell the compiler that the number of ids varies, which spares it a first graph for one fixed number."""
     for tensor in (jagged.values(), jagged.weights_or_none()):
         if tensor is not None:
             torch._dynamo.maybe_mark_dynamic(tensor, 0)
 
 
-def _of_module(module: nn.Module, hoisting: Hoisting) -> Iterator[Replacement]:
-    if _stays_eager(module):
-        for name in ("forward", "update") if isinstance(module, Metric | MetricCollection) else ("forward",):
-            yield module, name, hoisting.forward_of(module, _eagerly(getattr(module, name)))
+def _of_module(module: nn.Module, hoist: bool, logs: PostponedLogs) -> Iterator[Replacement]:
+    if isinstance(module, Metric | MetricCollection):
+        # A metric is logged as an object, so its log cannot wait until it has changed.
+        for name in ("forward", "update", "reset"):
+            yield module, name, _eagerly(getattr(module, name), first=logs.flush)
+    elif _stays_eager(module):
+        eager = _eagerly(module.forward)
+        yield module, "forward", hoistable(module, eager) if hoist else eager
     elif _is_stock_block(module):
         yield module, "forward", _as_own_frame(module.forward)
     else:
         for child in module.children():
-            yield from _of_module(child, hoisting)
+            yield from _of_module(child, hoist, logs)
 
 
 def _stays_eager(module: nn.Module) -> bool:
     # Collections split their ids by sizes that change with each batch, and metrics count their calls in
     # Python.
-    by_kind = isinstance(module, EmbeddingBagCollection | EmbeddingCollection | Metric | MetricCollection)
-    sparse_gradient = isinstance(module, nn.Embedding | nn.EmbeddingBag) and module.sparse
+    by_kind = isinstance(module, Metric | MetricCollection) or is_collection(module)
+    sparse_gradient = isinstance(module, TableModule) and module.sparse
     return by_kind or sparse_gradient or attachment_of(module) is not None
 
 
@@ -71,12 +113,13 @@ def _as_own_frame(forward: Callable[..., Any]) -> Callable[..., Any]:
     return with_own_cache(block)
 
 
-def _eagerly(function: Callable[..., Any]) -> Callable[..., Any]:
+def _eagerly(function: Callable[..., Any], first: Callable[[], None] = lambda: None) -> Callable[..., Any]:
     @torch.compiler.disable(reason=INTENDED_BREAK)  # type: ignore[untyped-decorator]
     def outside_graph(*args: Any, **kwargs: Any) -> Any:
+        first()
         result = function(*args, **kwargs)
         for value in result.values() if isinstance(result, dict) else ():
-            if isinstance(value, JaggedTensor):
+            if is_a(value, "JaggedTensor"):
                 mark_jagged(value)
         return result
 

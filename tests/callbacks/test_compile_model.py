@@ -13,7 +13,7 @@ from lightning_rec.callbacks import BaselineComparison, CompileModel, CompileOpt
 from lightning_rec.strategies.lookup.dispatcher import Dispatcher
 from tests.callbacks.models import MODELS, Counting, Plain, over_all, plain_batches, scheduled, toy_batches
 from tests.support import ranks
-from tests.support.toy import Batch, Toy, Wide, assert_same, fit, make_trainer, weights
+from tests.support.toy import Batch, Toy, Wide, assert_same, fit
 
 # isort: split
 from torchrec.pt2.utils import kjt_for_pt2_tracing
@@ -136,24 +136,6 @@ def test_a_break_is_named_in_the_log_or_with_fullgraph_in_an_error(model, error,
     with pytest.raises(RuntimeError, match=error):
         train(callbacks=[CompileModel(backend, fullgraph=True)])
     assert not torch._dynamo.config.capture_scalar_outputs
-
-
-def test_a_step_that_changes_its_lookups_gets_an_error_before_any_update():
-    class Switching(Plain):
-        column = 0
-
-        def on_train_batch_start(self, batch, batch_idx):
-            self.column, self.before = batch_idx == 4, weights(self)
-
-        def embed(self, batch):
-            return self.item(batch["ids"][:, 1 if self.column else 0]).repeat(1, 3)
-
-    model = Switching()
-    with pytest.raises(RuntimeError, match=r"other ids in table 'item'.*hoist_lookups=False"):
-        make_trainer(callbacks=[CompileModel("eager")]).fit(model, plain_batches(0))
-    assert_same(weights(model), model.before, tolerance=0)
-    train = partial(fit, Switching, batches=plain_batches, max_steps=5)
-    assert_same(train(callbacks=[CompileModel("eager", hoist_lookups=False)]), train())
 
 
 def test_manual_optimization_metrics_and_counters_compile_without_a_graph_for_each_step():

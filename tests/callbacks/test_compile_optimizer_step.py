@@ -39,6 +39,21 @@ def test_a_schedule_of_rate_and_momentum_gives_torchs_weights_and_state_from_one
     assert (len(backend.graphs), backend.runs) == (1, 30)
 
 
+@pytest.mark.parametrize(
+    "optimizer", [over_all(SGD, momentum=0.9), over_all(Adagrad), over_all(Adam), OPTIMIZERS["adamw"]]
+)
+def test_infinite_weights_stay_as_torch_leaves_them(optimizer):
+    class Masked(Plain):
+        def __init__(self):
+            super().__init__(optimizer)
+            self.mlp[0].bias.data[:2] = torch.tensor([torch.inf, -torch.inf])
+
+    train = partial(fit, Masked, batches=plain_batches, max_steps=3)
+    actual = train(callbacks=[CompileOptimizerStep("eager")])
+    assert actual["mlp.0.bias"][:2].tolist() == [torch.inf, -torch.inf]
+    torch.testing.assert_close(actual, train())
+
+
 @pytest.mark.parametrize(("world", "pipeline"), [(1, False), (2, True)])
 def test_a_split_optimizer_with_replicated_tables_clipping_and_accumulation_agrees(world, pipeline):
     optimizer = scheduled(lambda model: SplitOptimizer(model, RowWiseAdagrad, AdamW, Adagrad))

@@ -64,12 +64,15 @@ def from_yaml(options, monkeypatch):
         yaml.safe_dump({"trainer": trainer | {"logger": False, "enable_checkpointing": False}})
     )
     monkeypatch.setattr(sys, "argv", ["train", "--config", "config.yaml"])
-    return LightningCLI(Plain, run=False, seed_everything_default=False, save_config_callback=None).trainer
+    return LightningCLI(Plain, run=False, seed_everything_default=False, save_config_callback=None)
 
 
 def test_every_option_can_be_set_from_yaml(monkeypatch):
     assert all(list(signature(kind).parameters) == list(args) for kind, args in OPTIONS.items())
-    from_yaml(OPTIONS, monkeypatch).fit(by_formula(), fixed_batches(0))
+    cli = from_yaml(OPTIONS, monkeypatch)
+    saved = yaml.safe_load(cli.parser.dump(cli.config, skip_none=False))["trainer"]["callbacks"]
+    assert [callback["init_args"] for callback in saved] == list(OPTIONS.values())
+    cli.trainer.fit(by_formula(), fixed_batches(0))
     assert sorted(sys.modules[HERE].CALLS) == ["Plain", "Plain", "backend", "dict", "dict"]
     report = json.loads(Path("out/report.json").read_text())
     assert (report["passed"], [step["compiled"] for step in report["steps"]]) == (True, [False, True])
@@ -79,7 +82,7 @@ def test_every_option_can_be_set_from_yaml(monkeypatch):
 
 def test_a_mode_and_options_from_yaml_both_reach_inductor(monkeypatch):
     options = {"mode": "max-autotune-no-cudagraphs", "options": {"fallback_random": False}}
-    given = from_yaml({CompileModel: options}, monkeypatch).callbacks[0]._arguments["options"]
+    given = from_yaml({CompileModel: options}, monkeypatch).trainer.callbacks[0]._arguments["options"]
     assert (given["max_autotune"], given["fallback_random"]) == (True, False)
 
 
@@ -87,6 +90,7 @@ def test_a_mode_and_options_from_yaml_both_reach_inductor(monkeypatch):
     ("kind", "options", "message"),
     [
         (CompileModel, {"backend": "inducter"}, "Use one of .*inductor"),
+        (CompileOptimizerStep, {"backend": f"{HERE}.absent"}, "cannot be imported"),
         (CompileModel, {"compile_on_step": -1}, "0 or more"),
         (CompileModel, {"dynamo_config": {"fast": True}}, "no such setting"),
         (CompileOptimizerStep, {"mode": "fast"}, "Use one of .*max-autotune"),
