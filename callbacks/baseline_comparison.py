@@ -14,13 +14,13 @@ from torch import Tensor, nn
 from torch.optim import LBFGS, Optimizer
 from typing_extensions import override
 
+from lightning_rec._common.ranks import Ranks
 from lightning_rec.callbacks._baseline import record, report
 from lightning_rec.callbacks._baseline.checks import Tolerances, tolerances_of
 from lightning_rec.callbacks._baseline.reference import ReferenceModel
 from lightning_rec.callbacks._baseline.report import StepResult
 from lightning_rec.callbacks._baseline.step import ComparedStep
 from lightning_rec.callbacks._baseline.tables import row_tables
-from lightning_rec.callbacks._baseline.world import World
 from lightning_rec.callbacks._patching import Around
 from lightning_rec.callbacks.compile_model import CompileModel
 from lightning_rec.optim.split import parts_of
@@ -106,8 +106,8 @@ class BaselineComparison(Callback):
         _refuse_unfit_optimizers(trainer)
         _refuse_unfit_sharing(pl_module, self._share)
         strategy, optimizer = trainer.strategy, trainer.optimizers[0]
-        self._world = World(trainer.world_size, strategy.root_device)
-        self._tables = row_tables(pl_module, strategy, trainer.optimizers, self._world, self._copy_bytes)
+        self._ranks = Ranks(strategy.root_device, trainer.global_rank, trainer.world_size)
+        self._tables = row_tables(pl_module, strategy, trainer.optimizers, self._ranks, self._copy_bytes)
         self._tolerances: Tolerances = tolerances_of(pl_module, self._tables)._replace(**self._overrides)
         self._report_file = self._report_path or os.path.join(trainer.log_dir or "", "baseline_comparison.json")
         self._compiler = next((c for c in getattr(trainer, "callbacks", ()) if isinstance(c, CompileModel)), None)
@@ -147,7 +147,7 @@ class BaselineComparison(Callback):
         if trainer.global_step != self._begun or batch_idx % trainer.accumulate_grad_batches == 0:
             self._begun, self._step = trainer.global_step, None
             if len(self._results) < self._steps or (self._compiling and self._awaits_compiled_steps):
-                reference = ReferenceModel(pl_module, self._tables, self._world, self._share)
+                reference = ReferenceModel(pl_module, self._tables, self._ranks, self._share)
                 recording = self._save_record is not None or self._compare_with is not None
                 self._step = ComparedStep(trainer.global_step, reference, self._tolerances, recording)
         if self._step is not None:
@@ -225,7 +225,7 @@ class BaselineComparison(Callback):
             if complete and self._save_record is not None:
                 record.save(self._save_record, self._entries)
         # A rank that raised first would have the launcher end the one that is writing.
-        self._world.gather(None)
+        self._ranks.gather(None)
         if complete and self._compare_with is not None and not self._recorded.keys() & self._entries.keys():
             message = (
                 f"{self._compare_with} has steps {list(self._recorded)}, and this run compared "

@@ -67,9 +67,9 @@ class Prediction:
         self._states = {slot.source: slot.read_state(optimizer) for slot in self.slots}
         for slot in self.slots:
             if slot.weight.grad is not None:
-                slot.weight.grad.div_(reference.world.size * (reference.loss_scale or 1.0))
+                slot.weight.grad.div_(reference.ranks.size * (reference.loss_scale or 1.0))
         unclipped = {slot.name: _typical_size(slot) for slot in self.slots}
-        with RandomState(reference.world.device).replayed(), reference.isolated():
+        with RandomState(reference.ranks.device).replayed(), reference.isolated():
             with reference.stopwatch.switched(True):
                 self._settings = self._finish_gradients()
             results = self._step(None, {})
@@ -90,12 +90,12 @@ class Prediction:
             for name, source in reference.run_model.named_parameters()
             if source in reference.weights and source not in by_rows
         ]
-        everyones = reference.world.gather([slot.weight.grad is not None for slot in slots])
+        everyones = reference.ranks.gather([slot.weight.grad is not None for slot in slots])
         for slot, *has_gradient in zip(slots, *everyones, strict=True):
             if any(has_gradient):
                 grad = slot.weight.grad
                 with reference.stopwatch.switched(True):
-                    slot.weight.grad = reference.world.sum(torch.zeros_like(slot.weight) if grad is None else grad)
+                    slot.weight.grad = reference.ranks.sum(torch.zeros_like(slot.weight) if grad is None else grad)
             yield slot
 
     def _table_slot(self, table: RowTable) -> Slot:

@@ -17,9 +17,9 @@ from torch import Tensor, nn
 from torch.nn.modules.module import register_module_forward_pre_hook
 from torchmetrics import Metric, MetricCollection
 
+from lightning_rec._common.ranks import Ranks
 from lightning_rec.callbacks._baseline.copying import RandomState, copy_of, copy_of_parameter, plain_copy
 from lightning_rec.callbacks._baseline.tables import RowTable
-from lightning_rec.callbacks._baseline.world import World
 
 Outputs = dict[str, list[Tensor]]
 
@@ -53,9 +53,9 @@ class ReferenceModel:
 
     model: LightningModule
 
-    def __init__(self, run: LightningModule, tables: Sequence[RowTable], world: World, share: Sequence[str]) -> None:
-        self.run_model, self.world, self._share = run, world, share
-        self.stopwatch = Stopwatch(world.device)
+    def __init__(self, run: LightningModule, tables: Sequence[RowTable], ranks: Ranks, share: Sequence[str]) -> None:
+        self.run_model, self.ranks, self._share = run, ranks, share
+        self.stopwatch = Stopwatch(ranks.device)
         shared = {part for value in self._shared() if isinstance(value, nn.Module) for part in value.modules()}
         self._private_modules = set(run.modules()) - shared
         self.tables = [table for table in tables if table.module not in shared]
@@ -80,15 +80,15 @@ class ReferenceModel:
 
     def take(self, args: Sequence[Any]) -> None:
         self.copy_model()
-        self._args, self._random_state = copy_of(args), RandomState(self.world.device)
+        self._args, self._random_state = copy_of(args), RandomState(self.ranks.device)
 
     def run(self, watch_modules: bool) -> Outputs:
         """Forward and backward, with the random numbers that the run had."""
-        trainer, after_run = self.run_model.trainer, RandomState(self.world.device)
+        trainer, after_run = self.run_model.trainer, RandomState(self.ranks.device)
         with self._random_state.replayed(), self.isolated(), self.stopwatch.switched(True):
             with watching(self.model, watch_modules) as outputs, trainer.precision_plugin.train_step_context():
                 returned = self.model.training_step(*self._args)
-            self.draws_alike &= after_run.torch_matches(RandomState(self.world.device))
+            self.draws_alike &= after_run.torch_matches(RandomState(self.ranks.device))
             loss = returned.get("loss") if isinstance(returned, Mapping) else returned
             if loss is not None:
                 self.model.backward(loss / trainer.accumulate_grad_batches * (self.loss_scale or 1.0))

@@ -21,7 +21,7 @@ class ComparedStep:
 
     def __init__(self, number: int, reference: ReferenceModel, tolerances: Tolerances, recording: bool) -> None:
         self.number, self._reference, self._tolerances, self._recording = number, reference, tolerances, recording
-        self.stopwatch = Stopwatch(reference.world.device)
+        self.stopwatch = Stopwatch(reference.ranks.device)
         """The run's time, which stands still while the reference model works."""
         self.predicted = False
         self._prediction: Prediction | None = None
@@ -79,11 +79,11 @@ class ComparedStep:
         """The same on every rank."""
         reference = self._reference
         own = [Check(BATCH, self._lost_batches, 0), *self._checks], self._losses, reference.draws_alike
-        checks, losses, draws_alike = zip(*reference.world.gather(own), strict=True)
+        checks, losses, draws_alike = zip(*reference.ranks.gather(own), strict=True)
         loss, baseline_loss = (fmean(pair[side] for pairs in losses for pair in pairs) for side in (0, 1))
         entry = record.Entry(loss, self._changes)
         against_record = [] if recorded is None else record.check_against(recorded, entry, self._tolerances)
-        everyones = reference.world.gather(list(against_record))
+        everyones = reference.ranks.gather(list(against_record))
         result = StepResult(
             self.number,
             self._compiled,

@@ -8,14 +8,14 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 from torch.optim import Optimizer
-from torchrec import EmbeddingBagCollection, EmbeddingCollection
 
-from lightning_rec.callbacks._baseline.world import World
+from lightning_rec._common.ranks import Ranks
+from lightning_rec._common.tables import TableModule, find_tables
 from lightning_rec.optim.split import parts_of
 from lightning_rec.strategies import RecShardedStrategy
 from lightning_rec.strategies.fused_optim.rules import no_fused_form
 from lightning_rec.strategies.lookup.modules import attachment_of
-from lightning_rec.strategies.tables.table import ShardParameter, TableModule
+from lightning_rec.strategies.tables.table import ShardParameter
 
 _SAMPLED_ROWS = 256
 
@@ -39,16 +39,16 @@ class _Withheld(ShardParameter):
 class RowTable:
     """Reads rows from the run's table, wherever they are, and looks them up with torch's own functions."""
 
-    def __init__(self, name: str, module: TableModule, world: World, copied: bool, in_collection: bool) -> None:
+    def __init__(self, name: str, module: TableModule, ranks: Ranks, copied: bool, in_collection: bool) -> None:
         attachment = attachment_of(module)
-        self.name, self.module, self._world, self._copied = name, module, world, copied
+        self.name, self.module, self._ranks, self._copied = name, module, ranks, copied
         self._sharded = None if attachment is None else attachment.table
         self.fused = self._sharded is not None
         self.lazy = self.fused or module.sparse
         """Whether only the rows that were looked up are updated."""
         self.output_dtype = torch.float32 if self.fused and in_collection else module.weight.dtype
         self._lookups: list[tuple[Tensor, Tensor]] = []
-        self._earlier = torch.empty(0, dtype=torch.int64, device=world.device)
+        self._earlier = torch.empty(0, dtype=torch.int64, device=ranks.device)
         self._generator = torch.Generator().manual_seed(0)
 
     @property
@@ -76,12 +76,12 @@ class RowTable:
         held = (ids >= first_row) & (ids < first_row + len(local))
         rows = torch.zeros(len(ids), width, device=ids.device, dtype=torch.float32)
         rows[held, first_column : first_column + local.shape[1]] = local[ids[held] - first_row].float()
-        return rows if table.replicated else self._world.sum(rows)
+        return rows if table.replicated else self._ranks.sum(rows)
 
     def fetch(self, input: Tensor) -> tuple[Tensor, Tensor, int | None]:
         """A table of just the rows that ``input`` names, its ids in that table, and the padding row there."""
         ids, positions = input.long().unique(return_inverse=True)
-        wanted = ids if self._whole else self._world.union(ids)
+        wanted = ids if self._whole else _union(self._ranks, ids)
         rows = self.read(wanted)[torch.searchsorted(wanted, ids)]
         if torch.is_grad_enabled() and self.module.weight.requires_grad:
             self._lookups.append((ids, rows.requires_grad_()))
@@ -114,36 +114,29 @@ class RowTable:
         """
         lookups = [(ids, rows.grad) for ids, rows in self._lookups if rows.grad is not None]
         self._lookups = []
-        touched = self._world.union(torch.cat([self._earlier[:0], *(ids for ids, _ in lookups)]))
+        touched = _union(self._ranks, torch.cat([self._earlier[:0], *(ids for ids, _ in lookups)]))
         size, padding = self.module.num_embeddings, self.module.padding_idx
         anywhere = torch.randint(max(size, 1), (min(size, _SAMPLED_ROWS),), generator=self._generator, device="cpu")
         earlier = self._earlier[:: len(self._earlier) // _SAMPLED_ROWS + 1]
         compared = torch.cat([touched, earlier, anywhere.to(touched.device)]).unique()
         self._earlier = touched
         looked_up = torch.isin(compared, touched if padding is None else touched[touched != padding])
-        if not any(self._world.gather(bool(lookups))):
+        if not any(self._ranks.gather(bool(lookups))):
             return compared, looked_up, None
         dtype = torch.float32 if self.fused else self.module.weight.dtype
         gradient = torch.zeros(len(compared), self.module.embedding_dim, dtype=dtype, device=compared.device)
         for ids, grad in lookups:
             gradient[torch.searchsorted(compared, ids)] += grad
-        return compared, looked_up, self._world.sum(gradient)
+        return compared, looked_up, self._ranks.sum(gradient)
 
 
 def row_tables(
-    model: nn.Module, strategy: object, optimizers: Sequence[Optimizer], world: World, copy_bytes: float
+    model: nn.Module, strategy: object, optimizers: Sequence[Optimizer], ranks: Ranks, copy_bytes: float
 ) -> list[RowTable]:
     """The tables that the reference model holds by rows. It copies the others, and treats them as dense layers."""
-    tables = {name: module for name, module in model.named_modules() if isinstance(module, TableModule)}
-    in_collections = {
-        member
-        for module in model.modules()
-        if isinstance(module, EmbeddingBagCollection | EmbeddingCollection)
-        for member in module.modules()
-    }
     owners = Counter(id(p) for module in model.modules() for p in module.parameters(recurse=False))
     found = []
-    for name, module in sorted(tables.items(), key=lambda item: _bytes(item[1])):
+    for _, name, module, config in sorted(find_tables(model), key=lambda table: _bytes(table.module)):
         copy_bytes -= _bytes(module)
         # What rec_sharded left unfused is usually read directly, and has a gradient of its own size already.
         by_rows = attachment_of(module) is not None or (
@@ -153,8 +146,15 @@ def row_tables(
             and _rows_are_independent(module, optimizers)
         )
         if by_rows:
-            found.append(RowTable(name, module, world, copy_bytes >= 0, module in in_collections))
+            found.append(RowTable(name, module, ranks, copy_bytes >= 0, config is not None))
     return found
+
+
+def _union(ranks: Ranks, ids: Tensor) -> Tensor:
+    """The sorted ids that any rank has."""
+    everyones = [ids] if ranks.size == 1 else ranks.gather(ids.cpu())
+    distinct: Tensor = torch.cat(everyones).to(ranks.device).unique()
+    return distinct
 
 
 def _bytes(module: TableModule) -> int:
