@@ -2,13 +2,14 @@
 
 import hashlib
 import os
-import tempfile
 import warnings
 from functools import cache
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from cuda.bindings import nvrtc
+
+from lightning_rec._common.files import replacing
 
 SOURCES = Path(__file__).parent / "csrc"
 _DIGEST_BYTES = hashlib.sha256().digest_size
@@ -56,7 +57,7 @@ def compile_program(program: Program, architecture: str, *flags: str) -> tuple[b
 
 def cached_cubin(program: Program, architecture: str) -> bytes:
     """Machine code from the disk cache, compiled first if it is missing or damaged."""
-    key = hashlib.sha256(repr((_toolchain(), program, architecture)).encode()).hexdigest()
+    key = hashlib.sha256(repr((_toolchain(), program.source, program.flags(), architecture)).encode()).hexdigest()
     root = Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache").expanduser()
     path = root / "lightning_rec" / "cuda-v1" / key
     try:
@@ -68,7 +69,8 @@ def cached_cubin(program: Program, architecture: str) -> bytes:
         return stored[_DIGEST_BYTES:]
     cubin, _ = compile_program(program, architecture)
     try:
-        _publish(path, hashlib.sha256(cubin).digest() + cubin)
+        with replacing(path) as draft:
+            draft.write_bytes(hashlib.sha256(cubin).digest() + cubin)
     except OSError as error:
         warnings.warn(
             f"Cannot write to {path.parent} ({error.strerror}), so every run compiles its kernels again. "
@@ -76,15 +78,6 @@ def cached_cubin(program: Program, architecture: str) -> bytes:
             stacklevel=1,
         )
     return cubin
-
-
-def _publish(path: Path, content: bytes) -> None:
-    # Ranks may race: each writes a file of its own, and a rename shows it whole or not at all.
-    path.parent.mkdir(parents=True, exist_ok=True)
-    with tempfile.TemporaryDirectory(dir=path.parent) as folder:
-        draft = Path(folder, path.name)
-        draft.write_bytes(content)
-        draft.replace(path)
 
 
 @cache
