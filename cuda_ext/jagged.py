@@ -1,10 +1,11 @@
-"""The jagged ops that TorchRec calls on CUDA tensors, for a GPU beside the CPU build of FBGEMM.
+"""The jagged ops that TorchRec calls on CUDA tensors, for a GPU that FBGEMM has no kernels for.
 
 They are plain torch ops that need no host sync where the caller gives the output's size, as TorchRec does.
 Each has the arguments of FBGEMM's op of the same name. Positions are clamped, so that lengths which do not
 fit the ids reach the lookup's own check, where a device-side assertion would end the process.
 """
 
+import sys
 from collections.abc import Callable
 from functools import cache
 from typing import Any
@@ -12,13 +13,16 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from lightning_rec._compat.fbgemm import missing_cuda_kernels
+
 _Permuted = tuple[Tensor, Tensor, Tensor | None]
-_NEEDS_FBGEMM = "on a GPU need FBGEMM's CUDA kernels. Install fbgemm-gpu in place of fbgemm-gpu-cpu."
+_NEEDS_FBGEMM = "on a GPU need FBGEMM's CUDA kernels. Use fbgemm-gpu, on a GPU from sm_80 to sm_103."
 
 
 def register() -> None:
-    """Give FBGEMM's ops these CUDA kernels, unless it has its own. Call after importing ``fbgemm_gpu``."""
-    _library()
+    """Give FBGEMM's ops these CUDA kernels, if it has been imported and has none of its own for the current GPU."""
+    if sys.modules.get("fbgemm_gpu") and missing_cuda_kernels(torch.device("cuda")):
+        _library()
 
 
 def asynchronous_complete_cumsum(lengths: Tensor) -> Tensor:
@@ -216,10 +220,9 @@ _DIFFERENTIABLE: dict[str, Callable[..., object]] = {
 def _library() -> torch.library.Library:
     # The registrations last as long as this object.
     library = torch.library.Library("fbgemm", "IMPL")
-    if not torch.ops.fbgemm.permute_2D_sparse_data.default.has_kernel_for_dispatch_key(torch.DispatchKey.CUDA):
-        for function in _PLAIN:
-            library.impl(function.__name__, function, "CUDA")
-        for name, function in _DIFFERENTIABLE.items():
-            library.impl(name, function, "CUDA")
-            library.impl(name, function, "AutogradCUDA")
+    for function in _PLAIN:
+        library.impl(function.__name__, function, "CUDA")
+    for name, function in _DIFFERENTIABLE.items():
+        library.impl(name, function, "CUDA")
+        library.impl(name, function, "AutogradCUDA")
     return library

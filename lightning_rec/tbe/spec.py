@@ -86,6 +86,10 @@ class Rule(IntEnum):
     ROW_WISE_ADAGRAD = 3
     ADAM = 4
 
+    def state_width(self, width: int) -> int:
+        """How many columns each state tensor of a table has."""
+        return 1 if self is Rule.ROW_WISE_ADAGRAD else width
+
 
 class Coefficients(NamedTuple):
     """An optimizer's options for one step, reduced to what a row's update needs."""
@@ -115,6 +119,6 @@ class Step(NamedTuple):
     rule: Rule
     coefficients: Coefficients
     state: tuple[Tensor, ...] = ()
-    """Contiguous fp32: nothing for SGD, ``[rows]`` for row-wise Adagrad, two ``[rows, width]`` for Adam, else one."""
+    """Contiguous fp32: none for SGD, two for Adam, else one. Each has ``rule.state_width`` numbers for a row."""
     number: int = 1
     """Counts the table's steps from 1."""

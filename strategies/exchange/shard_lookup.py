@@ -11,7 +11,6 @@ from lightning_rec.strategies.fused_optim.gradients import Gradients
 from lightning_rec.strategies.tables.jagged_ids import FeatureSpec, JaggedIds
 from lightning_rec.strategies.tables.kernels import Kernels, pools_by_mean
 from lightning_rec.strategies.tables.table import unguarded
-from lightning_rec.tbe.backends.native import NativeKernel
 from lightning_rec.tbe.rows import per_id
 from lightning_rec.tbe.spec import Feature, Layout, Lookup
 
@@ -49,7 +48,7 @@ class ShardLookup:
 
     @property
     def checks_its_input(self) -> bool:
-        return isinstance(self._kernel, NativeKernel)
+        return self._kernel is not None and self._kernel.checks_its_input
 
     def __call__(self, bags: JaggedIds | int, used: Used) -> Tensor:
         """``bags`` is just the batch size on a rank that holds none of the tables."""
@@ -79,9 +78,9 @@ class ShardLookup:
     def _with_gradient(self, lookup: Lookup, grad: Tensor, used: Used) -> Lookup:
         """Ids that take no gradient are left out, so that Adam and weight decay do not move their rows."""
         # Our host kernels read a strip of a wider matrix where it is, unless that would keep much more memory alive.
-        on_host_kernel = grad.is_cpu and isinstance(self._kernel, NativeKernel)
+        reads_strips = self._kernel is not None and self._kernel.reads_strips
         is_strip = grad.stride(1) == 1 and grad.shape[1] <= grad.stride(0) <= 2 * grad.shape[1]
-        lookup = replace(lookup, grad=grad if on_host_kernel and is_strip else grad.contiguous())
+        lookup = replace(lookup, grad=grad if reads_strips and is_strip else grad.contiguous())
         if any(row is not None for row in self._padding):
             padding = per_id(lookup, [-1 if row is None else row for row in self._padding])
             lookup = replace(lookup, ids=lookup.ids.where(lookup.ids != padding, -1), prepared=None)

@@ -5,7 +5,6 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
-import torchrec.optim
 from torch.optim import Optimizer
 
 from lightning_rec.optim import RowWiseAdagrad
@@ -31,7 +30,7 @@ _FOLLOWED = frozenset(
 
 def state_width(rule: Rule, width: int) -> int:
     """How many columns each state tensor of a table has."""
-    return 1 if rule is Rule.ROW_WISE_ADAGRAD else width
+    return rule.state_width(width)
 
 
 def leaves_other_rows_alone(step: Step) -> bool:
@@ -80,17 +79,23 @@ _FORMS: dict[type, Callable[[Group, int], tuple[Rule, Coefficients]]] = {
     torch.optim.SGD: _sgd,
     torch.optim.Adagrad: _adagrad,
     RowWiseAdagrad: _row_wise_adagrad,
-    torchrec.optim.RowWiseAdagrad: _row_wise_adagrad,
     torch.optim.Adam: _adam,
     torch.optim.AdamW: _adam,
     torch.optim.SparseAdam: _adam,
 }
 
 
+def _form(optimizer: Optimizer) -> Callable[[Group, int], tuple[Rule, Coefficients]] | None:
+    kind = type(optimizer)
+    # By name, so that TorchRec need not be imported.
+    is_torchrecs = kind.__name__ == "RowWiseAdagrad" and kind.__module__.startswith("torchrec.")
+    return _row_wise_adagrad if is_torchrecs else _FORMS.get(kind)
+
+
 def no_fused_form(optimizer: Optimizer, group: Group) -> str | None:
     """What keeps a parameter group from being fused, if anything does."""
     name = type(optimizer).__name__
-    if type(optimizer) not in _FORMS:
+    if _form(optimizer) is None:
         return name
     option = next((key for key in optimizer.defaults if key not in _FOLLOWED and group.get(key)), None)
     return option and f"{name}({option}={group[option]})"
@@ -98,4 +103,6 @@ def no_fused_form(optimizer: Optimizer, group: Group) -> str | None:
 
 def fused_step(optimizer: Optimizer, group: Group, number: int = 1) -> Step:
     """The group's update for the step of that number, still without its state."""
-    return Step(*_FORMS[type(optimizer)](group, number), number=number)
+    form = _form(optimizer)
+    assert form is not None
+    return Step(*form(group, number), number=number)

@@ -1,6 +1,5 @@
 """Makes an ordinary optimizer's ``step()`` update the fused tables that are among its parameters."""
 
-from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
@@ -11,10 +10,10 @@ from torch.optim import Optimizer
 from lightning_rec.optim.split import parts_of
 from lightning_rec.strategies.fused_optim.gradients import Gradients
 from lightning_rec.strategies.fused_optim.rules import STATE_NAMES, Group, fused_step, no_fused_form, state_width
-from lightning_rec.strategies.tables.kernels import Kernel, Kernels
-from lightning_rec.strategies.tables.table import ShardedTable, allocate, unguarded
-from lightning_rec.tbe.backends.fbgemm import FbgemmKernel
-from lightning_rec.tbe.spec import Gradient, Rule, Step
+from lightning_rec.strategies.tables.kernels import Kernels
+from lightning_rec.strategies.tables.table import ShardedTable, unguarded
+from lightning_rec.tbe.spec import Rule, Step
+from lightning_rec.tbe.storage import allocate
 
 Use = tuple[Optimizer, Group, ShardedTable]
 
@@ -87,10 +86,10 @@ class FusedUpdates:
         return tensors
 
     def _storage(self, table: ShardedTable, rule: Rule, index: int, given: Tensor | None) -> Tensor:
-        weight, kernel = table.local.weight, self._kernels.owner(table)
+        weight = table.local.weight
         shape = len(weight), state_width(rule, weight.shape[1])
-        if isinstance(kernel, FbgemmKernel) and self._kernels.on_fbgemm[table][0] is rule:
-            return kernel.state(table.local)[index].view(shape)
+        if fixed := self._kernels.owner(table.local).state(table.local, rule):
+            return fixed[index]
         fits = type(given) is Tensor and (given.shape, given.dtype, given.device) == (
             shape,
             torch.float32,
@@ -147,12 +146,7 @@ class FusedUpdates:
                 for table in due:
                     self._gradients.scale(table, grad_scale.reciprocal())
             steps = [step for group, tables in groups if tables for step in self._next_steps(optimizer, group, tables)]
-            calls: dict[Kernel, list[tuple[Gradient, Step]]] = defaultdict(list)
-            for table, gradient, step in zip(due, self._gradients.final(due), steps, strict=True):
-                if gradient.lookups:
-                    calls[self._kernels.owner(table)].append((gradient, step))
-            for kernel, updates in calls.items():
-                kernel.update(updates)
+            self._kernels.update(zip(self._gradients.final(due), steps, strict=True))
             self._gradients.version += 1
         # With no gradient, torch's own step passes the tables by.
         self._hidden = [(table.parameter, table.parameter.grad) for table in due]

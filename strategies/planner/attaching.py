@@ -1,6 +1,6 @@
 """Routes the lookups of a model's modules to the dispatcher, and makes plain modules of them again."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from functools import partial
 from typing import NoReturn
@@ -10,31 +10,52 @@ from torch import Tensor, nn
 
 from lightning_rec._compat.torchrec import set_collection_device
 from lightning_rec.strategies.lookup import modules
-from lightning_rec.strategies.lookup.adapters import CollectionAdapter, EmbeddingAdapter, EmbeddingBagAdapter
+from lightning_rec.strategies.lookup.adapters import (
+    CollectionAdapter,
+    EmbeddingAdapter,
+    EmbeddingBagAdapter,
+    ModuleAdapter,
+)
 from lightning_rec.strategies.lookup.dispatcher import Dispatcher
 from lightning_rec.strategies.tables.discovery import Found
 from lightning_rec.strategies.tables.table import ShardedTable, direct_use_error
 
 
-def attach(model: nn.Module, found: Found, dispatcher: Dispatcher) -> None:
+def adapters_of(model: nn.Module, found: Found) -> dict[nn.Module, ModuleAdapter]:
+    """For each module that makes fused lookups. Collections come before their tables."""
     paths = {module: path for path, module in model.named_modules()}
-    in_collections = {table for tables in found.collections.values() for table in tables}
-    for collection, tables in found.collections.items():
+    adapters: dict[nn.Module, ModuleAdapter] = {
+        collection: CollectionAdapter(paths[collection], collection, tables)
+        for collection, tables in found.collections.items()
+        if not all(table in found.unfused for table in tables)
+    }
+    for table in found.tables:
+        if table not in found.unfused:
+            module = table.module
+            adapters[module] = (
+                EmbeddingBagAdapter(table, module) if isinstance(module, nn.EmbeddingBag) else EmbeddingAdapter(table)
+            )
+    return adapters
+
+
+def build_lookups(adapters: Mapping[nn.Module, ModuleAdapter], found: Found, dispatcher: Dispatcher) -> None:
+    """Those of collections, and of tables outside them. A table's first lookup decides which backend holds it."""
+    members = {table.module for tables in found.collections.values() for table in tables}
+    for module, adapter in adapters.items():
+        if module not in members:
+            dispatcher.lookups(adapter.spec)
+
+
+def attach(adapters: Mapping[nn.Module, ModuleAdapter], found: Found, dispatcher: Dispatcher) -> None:
+    for collection in found.collections:
         set_collection_device(collection, dispatcher.ranks.device)
         modules.detach(collection)
-        if not all(table in found.unfused for table in tables):
-            collection_adapter = CollectionAdapter(paths[collection], collection, tables)
-            dispatcher.lookups(collection_adapter.spec)
-            modules.attach(collection, collection_adapter, dispatcher)
+        if collection in adapters:
+            modules.attach(collection, adapters[collection], dispatcher)
     for table in found.tables:
-        if table in found.unfused:
-            continue
-        module = table.module
-        adapter = EmbeddingBagAdapter(table, module) if isinstance(module, nn.EmbeddingBag) else EmbeddingAdapter(table)
-        if table not in in_collections:
-            dispatcher.lookups(adapter.spec)
-        modules.attach(module, adapter, dispatcher, table)
-        _guard(table)
+        if table.module in adapters:
+            modules.attach(table.module, adapters[table.module], dispatcher, table)
+            _guard(table)
 
 
 def release(table: ShardedTable) -> None:

@@ -64,7 +64,8 @@ class Choices:
         entries = {}
         for need in needs:
             table, placement = need.table, placements[need.table]
-            choice = None if need.unfused else self._kernel(table, placement, steps[table], bool(optimizers))
+            switch, device, width = self._use_experimental_tbe, self._ranks.device, placement.shards[0].width
+            choice = None if need.unfused else choose_kernel(switch, device, table.dtype, width, steps[table])
             names = [type(optimizer).__name__ for optimizer, _ in groups[table]]
             entries[table] = PlanEntry(need, placement, choice, names, steps.get(table, []))
         return entries
@@ -114,12 +115,5 @@ class Choices:
         }
         kinds = (forced,) if forced else tuple(kind for kind in KINDS if not unfit.get(kind))
         rules = tuple(step.rule for step in steps) if table.parameter.requires_grad else ()
-        fbgemm = prefers_fbgemm(self._use_experimental_tbe, self._ranks.device)
+        fbgemm = prefers_fbgemm(self._use_experimental_tbe)
         return TableConstraints(table, kinds, rules, column_multiple=4 if fbgemm else 1)
-
-    def _kernel(self, table: ShardedTable, placement: Placement, steps: list[Step], fitting: bool) -> Choice:
-        in_collection = any(table in tables for tables in self._found.collections.values())
-        rather_not = "its optimizer is fixed in advance" if fitting and not steps else None
-        rather_not = rather_not if in_collection else "one call for each separate module"
-        switch, width = self._use_experimental_tbe, placement.shards[0].width
-        return choose_kernel(switch, self._ranks.device, table.name, table.dtype, width, steps, rather_not)

@@ -43,7 +43,7 @@ def _cells(row: PlanEntry) -> dict[str, str]:
         "Kind": placement.kind,
         "Ranks": f"{holders[0]}-{holders[-1]}" if unbroken else ",".join(map(str, holders)),
         "Memory": format_bytes(sum(need.bytes_in(shard) for shard in placement.shards)),
-        "Kernel": "torch" if kernel is None else "lightning_rec" if kernel.ours else "fbgemm",
+        "Kernel": "torch" if kernel is None else kernel.name,
         "Optimizer": ", ".join(optimizers),
         "Note": need.unfused or (kernel and kernel.reason) or "",
     }

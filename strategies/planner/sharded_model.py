@@ -1,7 +1,7 @@
 """Shards a model: finds its tables, plans them for their optimizers, moves them, and attaches the kernels."""
 
 from collections.abc import Mapping, Sequence
-from contextlib import AbstractContextManager
+from contextlib import AbstractContextManager, ExitStack
 from dataclasses import dataclass
 from typing import Any
 
@@ -19,7 +19,6 @@ from lightning_rec.strategies.planner.choices import Choices, PlanEntry
 from lightning_rec.strategies.tables.discovery import Selection, find_tables
 from lightning_rec.strategies.tables.kernels import Kernels
 from lightning_rec.strategies.tables.table import ShardedTable
-from lightning_rec.tbe.spec import Rule
 
 
 @dataclass(frozen=True)
@@ -89,16 +88,15 @@ class ShardedModel:
             # Adagrad makes state for the whole table as soon as it is built.
             if not steps_taken(optimizer.state.get(table.parameter, {})):
                 optimizer.state.pop(table.parameter, None)
-        on_fbgemm: dict[ShardedTable, tuple[Rule, float]] = {}
-        for table in fused:
-            _, placement, choice, _, steps = self._plan[table]
-            table.place(placement, self.ranks, self._seed)
-            if choice and not choice.ours:
-                on_fbgemm[table] = (steps[0].rule, steps[0].coefficients.eps) if steps else (Rule.SGD, 0.0)
-        kernels = Kernels(self.ranks, on_fbgemm)
-        gradients = Gradients(fused, self.ranks, kernels.native)
-        self.dispatcher = Dispatcher(self.tables, kernels, gradients)
-        attaching.attach(self._model, self._found, self.dispatcher)
+        kernels = Kernels(self.ranks, {table: entry.kernel for table, entry in self._plan.items() if entry.kernel})
+        with ExitStack() as filled_at_the_end:
+            for table in reversed(fused):
+                placement = self._plan[table].placement
+                filled_at_the_end.enter_context(table.placing(placement, self.ranks, self._seed, kernels.allocate))
+            self.dispatcher = Dispatcher(self.tables, kernels, Gradients(fused, self.ranks, kernels.native))
+            adapters = attaching.adapters_of(self._model, self._found)
+            attaching.build_lookups(adapters, self._found, self.dispatcher)
+        attaching.attach(adapters, self._found, self.dispatcher)
         self.follow(optimizers)
 
     def follow(self, optimizers: Sequence[Optimizer]) -> None:

@@ -1,44 +1,57 @@
 """Which kernel serves each of this rank's shards."""
 
-from collections.abc import Hashable, Mapping, Sequence
+from collections import defaultdict
+from collections.abc import Hashable, Iterable, Mapping, Sequence
+
+from torch import Tensor
 
 from lightning_rec._common.ranks import Ranks
 from lightning_rec.strategies.tables.jagged_ids import FeatureSpec
 from lightning_rec.strategies.tables.table import ShardedTable
-from lightning_rec.tbe.backends.fbgemm import FbgemmKernel
+from lightning_rec.tbe.backends.choice import Choice
 from lightning_rec.tbe.backends.native import NativeKernel
-from lightning_rec.tbe.spec import Layout, Rule
-
-Kernel = NativeKernel | FbgemmKernel
+from lightning_rec.tbe.backends.protocol import Backend
+from lightning_rec.tbe.spec import Gradient, Layout, Step, Table
 
 
 class Kernels:
     """The kernels of this rank, and which of them owns each fused table."""
 
-    def __init__(self, ranks: Ranks, on_fbgemm: Mapping[ShardedTable, tuple[Rule, float]]) -> None:
-        """``on_fbgemm`` gives the rule and eps of FBGEMM's tables, since its kernel fixes both when it is built."""
+    def __init__(self, ranks: Ranks, choices: Mapping[ShardedTable, Choice]) -> None:
         self.ranks = ranks
         self.native = NativeKernel(ranks.device)
-        self.on_fbgemm = on_fbgemm
-        self._owners: dict[ShardedTable, FbgemmKernel] = {}
+        self.on_fbgemm = {table for table, choice in choices.items() if not choice.ours}
+        """Their kernel serves one layout, so their lookups should not be joined with others."""
+        self._choices = choices
+        self._owners: dict[Table, Backend] = {}
 
-    def owner(self, table: ShardedTable) -> Kernel:
-        return self._owners.get(table, self.native)
+    def owner(self, shard: Table) -> Backend:
+        return self._owners.get(shard, self.native)
 
     def key(self, source: FeatureSpec) -> Hashable:
         """Features can share a kernel call if they share this."""
-        settings = self.on_fbgemm.get(source.table)
-        return source.table.dtype, settings and (*settings, pools_by_mean(source))
+        return source.table.dtype, self._choices[source.table].key(pools_by_mean(source))
 
-    def build(self, layout: Layout, tables: Sequence[ShardedTable]) -> Kernel:
-        """FBGEMM's kernel keeps the weights for the one layout that it was built for. Ours reads them for any other."""
-        if tables[0] not in self.on_fbgemm or any(table in self._owners for table in tables):
+    def build(self, layout: Layout, tables: Sequence[ShardedTable]) -> Backend:
+        """A backend may take the tables of their first layout for its own. Our kernel reads them for any other."""
+        if any(table.local in self._owners for table in tables):
             return self.native
-        kernel = FbgemmKernel(layout, self.ranks.device, *self.on_fbgemm[tables[0]], experimental=False)
-        for table in tables:
-            self._owners[table] = kernel
-            table.show_local()
+        kernel = self._choices[tables[0]].build(layout, self.ranks.device) or self.native
+        self._owners.update(dict.fromkeys(layout.tables, kernel))
         return kernel
+
+    def allocate(self, shard: Table, present: Tensor | None) -> Tensor:
+        """Memory for the weights. From here on the shard's owner stays as it is."""
+        return self._owners.setdefault(shard, self.native).allocate(shard, present)
+
+    def update(self, updates: Iterable[tuple[Gradient, Step]]) -> None:
+        calls: dict[Backend, list[tuple[Gradient, Step]]] = defaultdict(list)
+        for gradient, step in updates:
+            if gradient.lookups:
+                owner = self._owners[gradient.table]
+                calls[owner if owner.supports(gradient.table, step) else self.native].append((gradient, step))
+        for kernel, call in calls.items():
+            kernel.update(call)
 
 
 def pools_by_mean(source: FeatureSpec) -> bool:

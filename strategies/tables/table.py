@@ -1,7 +1,7 @@
 """One embedding table of the user's model, and this rank's shard of it."""
 
-from collections.abc import Callable
-from contextlib import AbstractContextManager
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager
 from typing import Any
 
 import torch
@@ -18,8 +18,8 @@ from torch.distributed._shard.sharded_tensor import (
 from lightning_rec._common.ranks import Ranks
 from lightning_rec.strategies.tables.initial_values import Initializer, InitialValues, chunk_rows, derive_seed
 from lightning_rec.strategies.tables.placement import Placement, ShardSpec
-from lightning_rec.tbe import host
 from lightning_rec.tbe.spec import Table
+from lightning_rec.tbe.storage import allocate
 
 TableModule = nn.Embedding | nn.EmbeddingBag
 
@@ -62,10 +62,6 @@ def direct_use_error(name: str) -> RuntimeError:
     )
 
 
-def allocate(shape: tuple[int, int], dtype: torch.dtype, device: torch.device) -> Tensor:
-    return host.empty(shape, dtype) if device.type == "cpu" else torch.empty(shape, dtype=dtype, device=device)
-
-
 class ShardedTable:
     """Keeps the user's parameter object, so that optimizers and schedulers stay attached, and swaps its data."""
 
@@ -98,31 +94,49 @@ class ShardedTable:
 
     def place(self, placement: Placement, ranks: Ranks, seed: int) -> None:
         """Fill this rank's block from the table's present values, wherever they are. Collective."""
-        if self.ranks is not None and (self.placement, self.local.weight.device) == (placement, ranks.device):
-            self.ranks = ranks
-            return
-        seed = derive_seed(seed, self.path)
-        shard = placement.shard_of(ranks.rank)
-        weight = self.local.weight
-        # On the CPU even a table that stays as it is gets copied, to put it on huge pages.
-        if ranks.size == 1 and weight.is_cuda:
-            weight = weight.to(ranks.device, self.dtype).contiguous()
-        else:
-            weight = self._fill(shard, ranks, seed)
-        self.placement, self.ranks = placement, ranks
-        self.local = Table(self.name, weight, seed, shard.first_row, shard.first_column)
-        self.show_local()
 
-    def _fill(self, shard: ShardSpec, ranks: Ranks, seed: int) -> Tensor:
-        weight = allocate((shard.rows, shard.width), self.dtype, ranks.device)
-        read, step = self._reader(ranks, seed), chunk_rows(self.width)
+        def memory(shard: Table, present: Tensor | None) -> Tensor:
+            return allocate(shard.weight.shape, self.dtype, ranks.device) if present is None else present
+
+        with self.placing(placement, ranks, seed, memory):
+            pass
+
+    @contextmanager
+    def placing(
+        self, placement: Placement, ranks: Ranks, seed: int, memory: Callable[[Table, Tensor | None], Tensor]
+    ) -> Iterator[None]:
+        """`place` in two halves. In the block the shard has a shape, for building a backend, but no memory."""
+        old, shard = self.local, placement.shard_of(ranks.rank)
+        stays = self.ranks is not None and (self.placement, old.weight.device) == (placement, ranks.device)
+        # On the CPU even a table that one rank holds gets copied, to put it on huge pages.
+        fits = stays or (ranks.size == 1 and old.weight.is_cuda)
+        seed = old.seed if stays else derive_seed(seed, self.path)
+        read, before = self._reader(ranks, seed), (self.placement, self.ranks, old)
+        shape = torch.empty((), dtype=self.dtype, device=ranks.device).expand(shard.rows, shard.width)
+        new = Table(self.name, shape, seed, shard.first_row, shard.first_column)
+        self.placement, self.ranks, self.local = placement, ranks, new
+        try:
+            yield
+            present = old.weight.to(ranks.device, self.dtype).contiguous() if fits else None
+            new.weight = memory(new, present)
+            if present is None:
+                self._fill(shard, read, collective=not old.weight.is_meta)
+            elif new.weight is not present:
+                new.weight.copy_(present)
+        except BaseException:
+            self.placement, self.ranks, self.local = before
+            raise
+        if not stays or new.weight is not old.weight:
+            self.show_local()
+
+    def _fill(self, shard: ShardSpec, read: Callable[[int], Tensor], collective: bool) -> None:
+        weight, step = self.local.weight, chunk_rows(self.width)
         for start in range(0, self.rows, step):
             low, high = max(start, shard.first_row), min(start + step, shard.first_row + shard.rows)
-            if low < high or not self.local.weight.is_meta:
+            if low < high or collective:
                 columns = read(start)[:, shard.first_column : shard.first_column + shard.width]
                 if low < high:
                     weight[low - shard.first_row : high - shard.first_row] = columns[low - start : high - start]
-        return weight
 
     def _reader(self, ranks: Ranks, seed: int) -> Callable[[int], Tensor]:
         """A function from a chunk's first row to the chunk, at full width."""

@@ -124,7 +124,9 @@ def test_lengths_that_overrun_the_ids_read_nothing_out_of_bounds():
     assert jagged.permute_2D_sparse_data(order, lengths, torch.arange(3), None, 11)[1].max() == 2
 
 
-def test_registering_twice_leaves_every_op_with_a_cuda_kernel():
+def test_registering_twice_leaves_every_op_with_a_cuda_kernel(monkeypatch):
+    if not torch.cuda.is_available():
+        monkeypatch.setattr(torch.cuda, "get_device_capability", lambda device: (12, 0))
     jagged.register()
     jagged.register()
     for name in [function.__name__ for function in jagged._PLAIN] + list(jagged._DIFFERENTIABLE):

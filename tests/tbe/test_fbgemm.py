@@ -1,19 +1,26 @@
+import os
+
 import pytest
 import torch
 
-from lightning_rec.tbe.backends.fbgemm import FbgemmKernel, lacks
+from lightning_rec.cuda_ext import jagged
+from lightning_rec.tbe.backends.choice import choose_kernel
+from lightning_rec.tbe.backends.fbgemm import FbgemmKernel
 from lightning_rec.tbe.rows import lookup_of_rows
 from lightning_rec.tbe.spec import Coefficients, Feature, Gradient, Layout, Rule, Step, Table
 from tests.tbe import reference
-from tests.tbe.cases import Draw, check_forward, check_update
+from tests.tbe.cases import SUBTRACT, Draw, check_forward, check_update
 
 CPU = torch.device("cpu")
 RULES = (Rule.SGD, Rule.ADAGRAD, Rule.ROW_WISE_ADAGRAD)
 
 
 def build(layout, rule):
-    kernel = FbgemmKernel(layout, CPU, rule, eps=0.01, experimental=False)
-    return kernel, {table: kernel.state(table) for table in layout.tables}
+    kernel = FbgemmKernel(layout, CPU, rule, eps=0.01)
+    for table in layout.tables:
+        table.weight = kernel.allocate(table).copy_(table.weight)
+    per_row = rule is Rule.ROW_WISE_ADAGRAD
+    return kernel, {t: tuple(s[:, 0] if per_row else s for s in kernel.state(t, rule)) for t in layout.tables}
 
 
 def two_tables():
@@ -76,38 +83,91 @@ def test_a_graph_that_no_longer_fits_is_not_used(change):
         check_update(kernel, gradients, dict.fromkeys(layout.tables, optimizer), states)
 
 
-def test_tables_keep_their_weights_and_meta_tables_get_memory():
-    weight = torch.randn(5, 4)
-    kept, meta = Table("kept", weight.clone()), Table("meta", torch.empty(7, 8, device="meta"))
-    _, states = build(Layout([Feature("a", kept), Feature("b", meta)]), Rule.ROW_WISE_ADAGRAD)
-    assert torch.equal(kept.weight, weight)
-    assert (meta.weight.device, meta.weight.shape) == (CPU, (7, 8))
-    assert states[meta][0].tolist() == [0] * 7
+def test_tables_and_their_state_get_memory_of_their_own_shape():
+    small, large = (Table("t", torch.empty(shape, device="meta")) for shape in ((5, 4), (7, 8)))
+    kernel = FbgemmKernel(Layout([Feature("a", small), Feature("b", large)]), CPU, Rule.ROW_WISE_ADAGRAD, 0.01)
+    assert [(kernel.allocate(t).device, kernel.allocate(t).shape) for t in (small, large)] == [
+        (CPU, (5, 4)),
+        (CPU, (7, 8)),
+    ]
+    assert kernel.state(large, Rule.ROW_WISE_ADAGRAD)[0].tolist() == [[0]] * 7
+    assert not kernel.state(large, Rule.ADAM)
 
 
 @pytest.mark.parametrize(
-    ("dtype", "width", "rule", "coefficients", "reason"),
+    ("dtype", "width", "steps", "reason"),
     [
-        (torch.float32, 1280, Rule.ADAGRAD, Coefficients(0.1, sign=-1), None),
-        (torch.float32, 8, None, None, None),
-        (torch.float32, 10, None, None, "width not divisible by 4"),
-        (torch.bfloat16, 8, None, None, "no bf16 tables"),
-        (torch.float16, 8, Rule.SGD, None, "no seeded rounding of fp16 tables"),
-        (torch.float32, 8, Rule.ADAM, None, "no Adam"),
-        (torch.float32, 8, Rule.MOMENTUM, None, "no momentum"),
-        (torch.float32, 8, Rule.SGD, Coefficients(0.1, l2=0.1), "no weight decay"),
+        (torch.float32, 1280, [Step(Rule.ADAGRAD, Coefficients(0.1, sign=-1))], None),
+        (torch.float32, 8, [], None),
+        (torch.float32, 10, [], "width not divisible by 4"),
+        (torch.bfloat16, 8, [], "no bf16 tables"),
+        (torch.float16, 8, [SUBTRACT], "no seeded rounding of fp16 tables"),
+        (torch.float32, 8, [Step(Rule.ADAM, Coefficients(0.1))], "no Adam"),
+        (torch.float32, 8, [Step(Rule.MOMENTUM, Coefficients(0.1))], "no momentum"),
+        (torch.float32, 8, [Step(Rule.SGD, Coefficients(0.1, l2=0.1))], "no weight decay"),
+        (torch.float32, 8, [SUBTRACT, SUBTRACT], "no second optimizer"),
     ],
 )
-def test_lacks_gives_the_reason(dtype, width, rule, coefficients, reason):
-    assert lacks(dtype, width, CPU, rule, coefficients) == reason
+def test_ours_runs_what_fbgemm_lacks_and_says_why(dtype, width, steps, reason):
+    choice = choose_kernel(False, CPU, dtype, width, steps)
+    assert (choice.name, choice.reason) == (("lightning_rec", f"FBGEMM: {reason}") if reason else ("fbgemm", None))
 
 
-def test_an_option_that_fbgemm_would_ignore_is_refused_before_any_update():
+@pytest.mark.parametrize("device", ["cpu", "cuda"])
+@pytest.mark.parametrize(
+    ("argument", "variable", "ours"),
+    [
+        (True, "0", True),
+        (None, "1", True),
+        (None, "", True),
+        (None, "0", False),
+        (False, "1", False),
+        (False, "", False),
+    ],
+)
+def test_the_choice_is_the_same_on_the_cpu_and_on_cuda(monkeypatch, device, argument, variable, ours):
+    monkeypatch.setenv("FBGEMM_EXPERIMENTAL_TBE", variable)
+    monkeypatch.setattr("fbgemm_gpu.__variant__", "cuda")
+    monkeypatch.setattr(torch.cuda, "get_device_capability", lambda device: (9, 0))
+    assert choose_kernel(argument, torch.device(device), torch.float32, 8, []).ours == ours
+
+
+@pytest.mark.parametrize(
+    ("variant", "capability", "reason"),
+    [
+        ("cuda", (8, 6), None),
+        ("cuda", (7, 5), "FBGEMM: no kernels for sm_75"),
+        ("cuda", (12, 0), "FBGEMM: no kernels for sm_120"),
+        ("cpu", (9, 0), "FBGEMM: this build has no CUDA kernels"),
+    ],
+)
+def test_a_gpu_that_fbgemm_was_not_built_for_gets_our_kernel_and_jagged_ops(monkeypatch, variant, capability, reason):
+    registered = []
+    monkeypatch.setattr("fbgemm_gpu.__variant__", variant)
+    monkeypatch.setattr(torch.cuda, "get_device_capability", lambda device: capability)
+    monkeypatch.setattr(jagged, "_library", lambda: registered.append(True))
+    assert choose_kernel(False, torch.device("cuda"), torch.float32, 8, []).reason == reason
+    jagged.register()
+    assert bool(registered) == bool(reason)
+
+
+@pytest.mark.parametrize("variable", ["", "1"])
+def test_fbgemm_does_not_see_the_variable_and_runs_in_inference_mode(monkeypatch, variable):
+    monkeypatch.setenv("FBGEMM_EXPERIMENTAL_TBE", variable)
     layout = two_tables()
     kernel, _ = build(layout, Rule.SGD)
-    lookup = Draw(3).lookup(layout, weighted=False, batch=33)
-    before = layout.tables[0].weight.clone()
-    steps = [Step(Rule.SGD, Coefficients(0.1, l2=l2)) for l2 in (0.0, 0.1)]
-    with pytest.raises(ValueError, match="table 'b': no weight decay"):
-        kernel.update([(Gradient(t, [lookup]), step) for t, step in zip(layout.tables, steps, strict=True)])
-    assert torch.equal(layout.tables[0].weight, before)
+    assert not kernel._module.is_experimental
+    assert os.environ["FBGEMM_EXPERIMENTAL_TBE"] == variable
+    with torch.inference_mode():
+        lookup = Draw(3).lookup(layout, weighted=True, batch=33)
+        check_forward(kernel, lookup, training=False)
+
+
+def test_a_step_that_fbgemm_would_get_wrong_is_not_supported():
+    layout = two_tables()
+    kernel, states = build(layout, Rule.ADAGRAD)
+    table = layout.tables[0]
+    step = Step(Rule.ADAGRAD, Coefficients(0.1), states[table])
+    others = {"coefficients": Coefficients(0.1, l2=0.1), "rule": Rule.MOMENTUM, "state": (torch.zeros(40, 8),)}
+    assert kernel.supports(table, step)
+    assert not any(kernel.supports(table, step._replace(**{name: value})) for name, value in others.items())

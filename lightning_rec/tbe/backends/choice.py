@@ -1,4 +1,4 @@
-"""Chooses between our kernels and FBGEMM's."""
+"""Chooses between our kernels and FBGEMM's, which is imported only if it is asked for."""
 
 import os
 from collections.abc import Sequence
@@ -6,58 +6,59 @@ from typing import NamedTuple
 
 import torch
 
-from lightning_rec.tbe.backends import fbgemm
-from lightning_rec.tbe.spec import Step
+from lightning_rec._compat.environment import require_matched_set
+from lightning_rec.tbe.backends.protocol import Backend
+from lightning_rec.tbe.spec import Layout, Rule, Step
 
 _SWITCH = "FBGEMM_EXPERIMENTAL_TBE"
 
 
 class Choice(NamedTuple):
-    ours: bool
+    """A table's kernel. Tables can share a call if their `key` is the same."""
+
+    ours: bool = True
     reason: str | None = None
     """Why the preferred kernel was passed over, if it was."""
+    rule: Rule = Rule.SGD
+    eps: float = 0.0
+    """FBGEMM's kernel is built for a rule and an eps."""
+
+    @property
+    def name(self) -> str:
+        return "lightning_rec" if self.ours else "fbgemm"
+
+    def key(self, mean: bool) -> object:
+        return None if self.ours else (self.rule, self.eps, mean)
+
+    def build(self, layout: Layout, device: torch.device) -> Backend | None:
+        """A backend that is tied to this layout, or None where our kernel serves."""
+        if self.ours:
+            return None
+        from lightning_rec.tbe.backends.fbgemm import FbgemmKernel
+
+        return FbgemmKernel(layout, device, self.rule, self.eps)
 
 
-def wants_ours(use_experimental_tbe: bool | None) -> bool | None:
-    """What the argument or, failing that, the environment asks for. None leaves the choice to us."""
+def prefers_fbgemm(use_experimental_tbe: bool | None) -> bool:
+    """What the argument or, failing that, the environment asks for."""
     if use_experimental_tbe is not None:
-        return use_experimental_tbe
+        return not use_experimental_tbe
     value = os.environ.get(_SWITCH, "")
     if value not in ("", "0", "1"):
         raise ValueError(f"{_SWITCH} is {value!r}. Set it to 1 for our kernels or 0 for FBGEMM's, or unset it.")
-    return value == "1" if value else None
-
-
-def prefers_fbgemm(use_experimental_tbe: bool | None, device: torch.device) -> bool:
-    wanted = wants_ours(use_experimental_tbe)
-    return device.type == "cuda" if wanted is None else not wanted
+    return value == "0"
 
 
 def choose_kernel(
-    use_experimental_tbe: bool | None,
-    device: torch.device,
-    name: str,
-    dtype: torch.dtype,
-    width: int,
-    steps: Sequence[Step],
-    rather_not: str | None = None,
+    use_experimental_tbe: bool | None, device: torch.device, dtype: torch.dtype, width: int, steps: Sequence[Step]
 ) -> Choice:
-    """Pick a table's kernel.
+    """Pick a table's kernel. ``steps`` has a step of each optimizer that will update the table."""
+    if not prefers_fbgemm(use_experimental_tbe):
+        return Choice()
+    require_matched_set()
+    from lightning_rec.tbe.backends import fbgemm
 
-    Args:
-        steps: A step of each optimizer that will update the table.
-        rather_not: A reason to pass FBGEMM over unless it is asked for.
-    """
-    if not prefers_fbgemm(use_experimental_tbe, device):
-        return Choice(ours=True)
-    rule, coefficients = steps[0][:2] if steps else (None, None)
-    lack = "no second optimizer" if len(steps) > 1 else fbgemm.lacks(dtype, width, device, rule, coefficients)
-    if wants_ours(use_experimental_tbe) is None:
-        lack = lack or rather_not
-        return Choice(ours=lack is not None, reason=lack and f"FBGEMM: {lack}")
+    lack = fbgemm.lacks_for_table(dtype, width, device) or fbgemm.lacks_for_steps(steps)
     if lack:
-        raise ValueError(
-            f"Table '{name}' cannot run on FBGEMM's kernel ({lack}), which use_experimental_tbe=False or {_SWITCH}=0 "
-            "asks for. Leave both unset to run it on ours."
-        )
-    return Choice(ours=False)
+        return Choice(reason=f"FBGEMM: {lack}")
+    return Choice(False, None, steps[0].rule, steps[0].coefficients.eps) if steps else Choice(ours=False)

@@ -5,18 +5,20 @@ on the forward call's own graph where that call is the whole step, or else on a 
 """
 
 import math
+import os
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from typing import NamedTuple
 
-import fbgemm_gpu
 import torch
 from fbgemm_gpu import split_table_batched_embeddings_ops_training as fbgemm
 from torch import Tensor
 
+from lightning_rec._compat.fbgemm import missing_cuda_kernels
 from lightning_rec.tbe.backends import joining
 from lightning_rec.tbe.rows import sum_per_row
-from lightning_rec.tbe.spec import Coefficients, Gradient, Layout, Lookup, Rule, Step, Table
+from lightning_rec.tbe.spec import Gradient, Layout, Lookup, Rule, Step, Table
 
 _OPTIMIZERS = {
     Rule.SGD: fbgemm.OptimType.EXACT_SGD,
@@ -27,12 +29,10 @@ _OPTIMIZERS = {
 _WIDEST_ON_CUDA = 1024
 
 
-def lacks(
-    dtype: torch.dtype, width: int, device: torch.device, rule: Rule | None, coefficients: Coefficients | None
-) -> str | None:
-    """Why FBGEMM's kernel cannot run such a table, or None if it can. A frozen table has no rule."""
-    if device.type == "cuda" and fbgemm_gpu.__variant__ == "cpu":
-        return "this FBGEMM build has no CUDA kernels"
+def lacks_for_table(dtype: torch.dtype, width: int, device: torch.device) -> str | None:
+    """Why FBGEMM's kernel cannot hold such a table, or None if it can."""
+    if device.type == "cuda" and (reason := missing_cuda_kernels(device)):
+        return reason
     if dtype == torch.float16:
         # On the CPU it rounds to nearest, which loses small updates. On CUDA it uses the user's generator.
         return "no seeded rounding of fp16 tables"
@@ -42,10 +42,18 @@ def lacks(
         return "width not divisible by 4"
     if device.type == "cuda" and width > _WIDEST_ON_CUDA:
         return f"width above {_WIDEST_ON_CUDA} on CUDA"
-    if rule is not None and rule not in _OPTIMIZERS:
-        return "no Adam" if rule == Rule.ADAM else "no momentum"
-    if coefficients is not None and (coefficients.l2 != 0 or coefficients.shrink != 1):
-        return "no weight decay"
+    return None
+
+
+def lacks_for_steps(steps: Sequence[Step]) -> str | None:
+    """Why it cannot update a table whose optimizers take these steps, or None if it can."""
+    if len(steps) > 1:
+        return "no second optimizer"
+    for step in steps:
+        if step.rule not in _OPTIMIZERS:
+            return "no Adam" if step.rule == Rule.ADAM else "no momentum"
+        if step.coefficients.l2 != 0:
+            return "no weight decay"
     return None
 
 
@@ -56,38 +64,40 @@ class _Graph(NamedTuple):
 
 
 class FbgemmKernel:
-    """One FBGEMM module, which owns the tables of one layout. The caller checks ids and offsets."""
+    """One FBGEMM module, which holds the tables of one layout. It is a `Backend`."""
 
-    def __init__(self, layout: Layout, device: torch.device, rule: Rule | None, eps: float, experimental: bool) -> None:
-        self._layout, self._device, self._eps = layout, device, eps
-        self._rule = Rule.SGD if rule is None else rule
-        for table in layout.tables:
-            self._require(table, rule, None)
+    checks_its_input = reads_strips = False
+
+    def __init__(self, layout: Layout, device: torch.device, rule: Rule, eps: float) -> None:
+        self._layout, self._device, self._rule, self._eps = layout, device, rule, eps
         if len(set(layout.means)) > 1:
             raise ValueError("FBGEMM's kernel pools all features alike. Give sums and means a layout each.")
         # FBGEMM takes a table's features to be neighbours, and otherwise updates the table once for each run.
         self._order = sorted(range(len(layout.features)), key=layout.feature_tables.__getitem__)
         self._in_order = self._order == sorted(self._order)
         self._own = Layout([layout.features[index] for index in self._order], layout.pooled)
-        with torch.inference_mode(False):
-            self._module = _module(self._own, device, self._rule, eps, experimental)
+        with torch.inference_mode(False), _without_its_switch():
+            self._module = _module(self._own, device, rule, eps)
+            weights = self._module.split_embedding_weights()
             states = self._module.split_optimizer_states() or [()] * len(layout.tables)
-            self._states: dict[Table, tuple[Tensor, ...]] = {}
-            for table, storage, state in zip(
-                layout.tables, self._module.split_embedding_weights(), states, strict=True
-            ):
-                rows = len(table.weight)
-                if not table.weight.is_meta:
-                    storage[:rows].copy_(table.weight.detach())
-                table.weight = storage[:rows]
-                self._states[table] = tuple(tensor[:rows] for tensor in state)
+            self._weights: dict[Table, Tensor] = {}
+            self._states: dict[Table, list[Tensor]] = {}
+            for table, weight, state in zip(layout.tables, weights, states, strict=True):
+                rows, width = table.weight.shape
+                self._weights[table] = weight[:rows]
+                self._states[table] = [tensor[:rows].view(rows, rule.state_width(width)) for tensor in state]
 
-    def state(self, table: Table) -> tuple[Tensor, ...]:
-        """Views of the table's optimizer state, as ``Step.state`` describes it."""
-        return self._states[table]
+    def allocate(self, table: Table, present: Tensor | None = None) -> Tensor:
+        return self._weights[table]
+
+    def state(self, table: Table, rule: Rule) -> Sequence[Tensor]:
+        return self._states[table] if rule is self._rule else ()
+
+    def supports(self, table: Table, step: Step) -> bool:
+        own_state = [t.data_ptr() for t in step.state] == [t.data_ptr() for t in self._states[table]]
+        return step.rule is self._rule and own_state and not lacks_for_steps([step])
 
     def forward(self, lookup: Lookup, training: bool = False) -> Tensor:
-        """Look up every feature in one call. ``training`` says that an update is likely to follow."""
         layout = self._layout
         if lookup.weights is not None and (layout.means[0] or not layout.pooled):
             raise ValueError("FBGEMM's kernel takes per-id weights only with sum pooling.")
@@ -104,10 +114,8 @@ class FbgemmKernel:
         return torch.empty_like(output).index_copy_(int(layout.pooled), places, output.detach())
 
     def update(self, updates: Sequence[tuple[Gradient, Step]]) -> None:
-        """Sum each gradient per distinct row and apply its step in place."""
         calls: dict[tuple[float, float], list[tuple[Gradient, float]]] = defaultdict(list)
         for gradient, step in updates:
-            self._check(gradient.table, step)
             lr, eps, sign = step.coefficients[:3]
             calls[lr, self._eps if self._rule == Rule.SGD else eps].append((gradient, sign))
         for (lr, eps), call in calls.items():
@@ -164,26 +172,25 @@ class FbgemmKernel:
         # FBGEMM saves a copy of the learning rate, its only scalar. With the original, the rate can change.
         rate = self._module.learning_rate_tensor
         hooks = torch.autograd.graph.saved_tensors_hooks(lambda saved: saved if saved.dim() else rate, lambda t: t)
-        with torch.set_grad_enabled(training), hooks:
+        # Its op for the CPU is registered with autograd alone, which inference mode would pass by.
+        with torch.inference_mode(False), torch.set_grad_enabled(training), hooks:
             output: Tensor = self._module(lookup.ids, lookup.offsets, weights)
         return output
 
-    def _require(self, table: Table, rule: Rule | None, coefficients: Coefficients | None) -> None:
-        if reason := lacks(table.weight.dtype, table.weight.shape[1], self._device, rule, coefficients):
-            raise ValueError(
-                f"FBGEMM's kernel cannot run table '{table.name}': {reason}. Set use_experimental_tbe=True."
-            )
 
-    def _check(self, table: Table, step: Step) -> None:
-        self._require(table, step.rule, step.coefficients)
-        if step.rule != self._rule:
-            raise ValueError(f"Table '{table.name}' was set up for {self._rule.name}, not {step.rule.name}.")
-        if [t.data_ptr() for t in step.state] != [t.data_ptr() for t in self._states[table]]:
-            raise ValueError(f"The optimizer state of table '{table.name}' was replaced. Copy into it instead.")
+@contextmanager
+def _without_its_switch() -> Iterator[None]:
+    """FBGEMM reads our variable too: it fails on an empty one, and takes 1 for a kernel that we have not checked."""
+    value = os.environ.pop("FBGEMM_EXPERIMENTAL_TBE", None)
+    try:
+        yield
+    finally:
+        if value is not None:
+            os.environ["FBGEMM_EXPERIMENTAL_TBE"] = value
 
 
 def _module(
-    layout: Layout, device: torch.device, rule: Rule, eps: float, experimental: bool
+    layout: Layout, device: torch.device, rule: Rule, eps: float
 ) -> fbgemm.SplitTableBatchedEmbeddingBagsCodegen:
     place = (
         (fbgemm.EmbeddingLocation.DEVICE, fbgemm.ComputeDevice.CUDA)
@@ -200,7 +207,6 @@ def _module(
         device=device,
         # The other modes overwrite the caller's ids, or stop the process on CUDA.
         bounds_check_mode=fbgemm.BoundsCheckMode.NONE,
-        use_experimental_tbe=experimental,
     )
 
 

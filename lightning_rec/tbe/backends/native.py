@@ -10,21 +10,34 @@ from torch import Tensor
 from lightning_rec.tbe import ops
 from lightning_rec.tbe.backends.early_sort import EarlySort
 from lightning_rec.tbe.faults import FaultMonitor
-from lightning_rec.tbe.spec import Gradient, Lookup, Rule, Step
+from lightning_rec.tbe.spec import Gradient, Lookup, Rule, Step, Table
+from lightning_rec.tbe.storage import allocate
 
 _LookupArguments = tuple[list[int], list[Tensor], list[Tensor], list[Tensor | None], list[Tensor | None]]
 _UNPOOLED = 2
 
 
 class NativeKernel:
-    """Our table-batched kernels, for any number of tables on one device."""
+    """Our table-batched kernels, for any number of tables on one device. It is a `Backend`."""
+
+    checks_its_input = True
 
     def __init__(self, device: torch.device) -> None:
+        self.reads_strips = device.type == "cpu"
+        self._device = device
         self.faults = FaultMonitor(device)
         self._early_sort = EarlySort(device) if device.type == "cuda" else None
 
+    def allocate(self, table: Table, present: Tensor | None = None) -> Tensor:
+        return allocate(table.weight.shape, table.weight.dtype, self._device) if present is None else present
+
+    def state(self, table: Table, rule: Rule) -> Sequence[Tensor]:
+        return ()
+
+    def supports(self, table: Table, step: Step) -> bool:
+        return True
+
     def forward(self, lookup: Lookup, training: bool = False) -> Tensor:
-        """Look up every feature in one call. ``training`` says that an update is likely to follow."""
         layout = lookup.layout
         output: Tensor = ops.forward(
             [table.weight for table in layout.tables],
@@ -42,7 +55,6 @@ class NativeKernel:
         return output
 
     def update(self, updates: Sequence[tuple[Gradient, Step]]) -> None:
-        """Sum each gradient per distinct row and apply its step in place."""
         calls: dict[tuple[torch.dtype, Rule, Lookup | None], list[tuple[Gradient, Step]]] = defaultdict(list)
         early = self._early_sort.split([gradient for gradient, _ in updates]) if self._early_sort else repeat(None)
         for (gradient, step), sorted_early in zip(updates, early, strict=False):

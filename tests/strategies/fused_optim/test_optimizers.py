@@ -259,9 +259,6 @@ def test_fit_after_validate_uses_the_users_optimizer(world, factory):
     [
         (ROW_WISE, {"sharding": "column_wise"}, "cannot be column_wise under RowWiseAdagrad"),
         (RMSprop, {"sharding": "row_wise"}, r"cannot be sharded row_wise.*RMSprop has no fused form"),
-        (Adam, {"use_experimental_tbe": False}, r"cannot run on FBGEMM's kernel \(no Adam\)"),
-        (partial(Adagrad, weight_decay=0.1), {"use_experimental_tbe": False}, "no weight decay"),
-        (partial(SGD, lr=0.1, momentum=0.9), {"use_experimental_tbe": False}, "no momentum"),
     ],
 )
 def test_a_forced_choice_that_cannot_follow_the_optimizer_is_refused_on_every_rank(factory, strategy, message):

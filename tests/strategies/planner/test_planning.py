@@ -11,7 +11,6 @@ import torch
 
 from lightning_rec.strategies import RecShardedStrategy
 from lightning_rec.strategies.planner import planner as planning
-from lightning_rec.tbe.backends.choice import choose_kernel
 from tests.strategies.tables.large import META, Large
 from tests.support import ranks
 from tests.support.toy import (
@@ -61,30 +60,15 @@ def test_the_plan_is_printed_once_with_each_tables_place_kernel_and_optimizer():
 
 
 @pytest.mark.parametrize(
-    ("argument", "variable", "on_cpu", "on_cuda"),
-    [
-        (True, "0", True, True),
-        (None, "1", True, True),
-        (None, "", True, False),
-        (None, "0", False, False),
-        (False, "1", False, False),
-    ],
+    ("argument", "variable", "ours"),
+    [(True, "0", True), (None, "1", True), (None, "", True), (None, "0", False), (False, "1", False)],
 )
-def test_the_argument_and_then_the_variable_choose_the_kernel(monkeypatch, argument, variable, on_cpu, on_cuda):
+def test_the_argument_and_then_the_variable_choose_the_kernel(monkeypatch, argument, variable, ours):
     monkeypatch.setenv("FBGEMM_EXPERIMENTAL_TBE", variable)
     (plan,) = printed_plans(
         lambda: fit(Toy, batches=partial(make_batches, steps=1), strategy={"use_experimental_tbe": argument})
     )
-    assert ("lightning_rec" in plan, "fbgemm" in plan) == (on_cpu, not on_cpu)
-    monkeypatch.setattr("fbgemm_gpu.__variant__", "cuda")
-    assert choose_kernel(argument, torch.device("cuda"), "table", torch.float32, 8, []).ours == on_cuda
-
-
-def test_on_cuda_ours_runs_what_fbgemm_lacks_and_says_why(monkeypatch):
-    monkeypatch.delenv("FBGEMM_EXPERIMENTAL_TBE", raising=False)
-    monkeypatch.setattr("fbgemm_gpu.__variant__", "cuda")
-    choice = choose_kernel(None, torch.device("cuda"), "table", torch.float32, 10, [])
-    assert choice == (True, "FBGEMM: width not divisible by 4")
+    assert ("lightning_rec" in plan, "fbgemm" in plan) == (ours, not ours)
 
 
 @pytest.mark.parametrize(
