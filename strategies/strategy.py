@@ -1,6 +1,7 @@
 """The Lightning strategy."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -278,6 +279,7 @@ class RecShardedStrategy(DDPStrategy):
     @override
     def on_exception(self, exception: BaseException) -> None:
         super().on_exception(exception)
+        self._checkpointer.after_exception_hooks()
         self._watchdog.on_exception(exception)
 
     @override
@@ -290,18 +292,36 @@ class RecShardedStrategy(DDPStrategy):
     def _release_devices(self) -> None:
         sharded = self._sharded
         if sharded is None:
-            super().teardown()
+            with _meta_held_in_place(self.lightning_module):
+                super().teardown()
             return
         sharded.release()
         # After a refusal, tables may still be on meta, and so may the state that Adagrad made for them.
         for optimizer in self.optimizers:
             for parameter in [p for p in optimizer.state if p.is_meta]:
                 del optimizer.state[parameter]
-        with sharded.held_in_place(fused_too=False):
+        with sharded.held_in_place(fused_too=False), _meta_held_in_place(self.lightning_module):
             super().teardown()
         if not all(table.replicated for table in sharded.tables):
             # The shards stay where the other ranks expect them, so the dense layers must stay beside them.
             self.model_to_device()
+
+
+@contextmanager
+def _meta_held_in_place(model: torch.nn.Module | None) -> Iterator[None]:
+    """A run that fails early leaves tensors on meta, and the error from moving them would bury its cause."""
+    held = [
+        module
+        for module in (model.modules() if model is not None else ())
+        if "_apply" not in vars(module) and any(t.is_meta for t in (*module.parameters(False), *module.buffers(False)))
+    ]
+    for module in held:
+        vars(module)["_apply"] = lambda *_, module=module, **__: module
+    try:
+        yield
+    finally:
+        for module in held:
+            del vars(module)["_apply"]
 
 
 def _names(names: str | Sequence[str]) -> tuple[str, ...]:

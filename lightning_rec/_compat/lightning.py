@@ -1,5 +1,7 @@
 """Private names of Lightning. tests/_compat/test_private_names.py lists those that we override or set."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import torch
@@ -7,6 +9,31 @@ from lightning.fabric.utilities.optimizer import _optimizers_to_device
 from lightning.pytorch import LightningModule, Trainer
 from lightning.pytorch.overrides.distributed import _sync_module_states
 from lightning.pytorch.strategies import DDPStrategy
+
+
+def uploads_checkpoints(logger: object) -> bool:
+    """Whether it was given ``log_model``, as W&B's and MLflow's take it."""
+    return bool(getattr(logger, "_log_model", False))
+
+
+def built_by_cli(module: LightningModule) -> bool:
+    # The key is absent where `save_hyperparameters` was given names.
+    savers = (base.__name__ for callback in vars(module.trainer)["callbacks"] for base in type(callback).__mro__)
+    return "_instantiator" in module.hparams or "SaveConfigCallback" in savers
+
+
+@contextmanager
+def forget_saves(callback: object) -> Iterator[None]:
+    """Keep a ``ModelCheckpoint`` from linking ``last.ckpt`` to a save that did not happen, and from counting it."""
+    state = vars(callback)
+    names: list[str] = ["save_last", "_last_global_step_saved", "_last_checkpoint_saved"]
+    kept = {name: state[name] for name in names if name in state}
+    if "save_last" in kept:
+        state["save_last"] = False
+    try:
+        yield
+    finally:
+        state.update(kept)
 
 
 def set_batch_size(trainer: Trainer, size: int) -> None:

@@ -1,19 +1,29 @@
 """What the strategy's checkpoint hooks do."""
 
+import shlex
 import warnings
 from collections.abc import Mapping
+from contextlib import ExitStack
 from pathlib import Path
 from typing import Any
 
 from lightning.pytorch import LightningModule
-from lightning.pytorch.callbacks import ModelCheckpoint
-from lightning.pytorch.plugins import TorchCheckpointIO
 from lightning.pytorch.strategies import DDPStrategy
+from lightning.pytorch.utilities import rank_zero_info, rank_zero_warn
 from torch.optim import Optimizer
 
 from lightning_rec._compat import lightning as _lightning
-from lightning_rec.strategies.checkpoints import atomic, optimizers, storage
-from lightning_rec.strategies.checkpoints.manifest import FORMAT, KEY, require_known_format
+from lightning_rec.optim.split import parts_of
+from lightning_rec.strategies.checkpoints import loading, optimizers, saving
+from lightning_rec.strategies.checkpoints.location import Location
+from lightning_rec.strategies.checkpoints.manifest import (
+    FORMAT,
+    KEY,
+    UNSHARDED,
+    folder_in_use,
+    is_sharded,
+    require_known_format,
+)
 from lightning_rec.strategies.failures.watchdog import Watchdog
 from lightning_rec.strategies.fused_optim.updates import steps_taken, uses
 from lightning_rec.strategies.planner.sharded_model import ShardedModel
@@ -34,6 +44,8 @@ class Checkpointer:
         self._before_setup = False
         self._waiting_weights: tuple[Mapping[str, Any], bool] | None = None
         self._opened = ""
+        self._has_saved = False
+        self._declined = ExitStack()
 
     @property
     def _module(self) -> LightningModule:
@@ -42,27 +54,40 @@ class Checkpointer:
 
     @property
     def _plain_io(self) -> bool:
-        return type(self._strategy.checkpoint_io) is TorchCheckpointIO
+        # By name, since `pytorch_lightning` has a copy of the class.
+        return type(self._strategy.checkpoint_io).__name__ == "TorchCheckpointIO"
 
     def before_setup(self) -> None:
+        # Still open if an `on_exception` hook raised.
+        self._declined.close()
         self._before_setup, self._waiting_weights = True, None
 
     def after_setup(self) -> None:
         waiting, self._waiting_weights, self._before_setup = self._waiting_weights, None, False
         if waiting is not None:
             self.load_weights(*waiting)
-        if self._strategy.world_size > 1 and self._strategy.optimizers:
+        if self._watchdog.ranks.size > 1 and self._module.trainer.state.fn == "fit":
+            assert self.sharded is not None
+            for optimizer in {*self._strategy.optimizers, *parts_of(self._strategy.optimizers)}:
+                optimizers.shard_state_dict(optimizer, self.sharded.tables)
             # Better now than after the first epoch.
-            for callback in self._module.trainer.checkpoint_callbacks:
-                self._shared_path(getattr(callback, "dirpath", None) or ".")
+            for folder in self._callback_folders():
+                self._require_shared(folder)
 
-    def _shared_path(self, path: str | Path) -> Path:
+    def _callback_folders(self) -> list[Location]:
+        return [Location.of(getattr(c, "dirpath", None) or ".") for c in self._module.trainer.checkpoint_callbacks]
+
+    def _require_shared(self, path: Location) -> None:
         if not self._plain_io:
             raise ValueError(
                 f"{_SAVER} cannot save through {type(self._strategy.checkpoint_io).__name__}, because every rank "
                 "writes its own shards. Remove that plugin."
             )
-        return storage.local_path(path, _SAVER)
+        if path.protocol == "memory" or path.is_http:
+            raise ValueError(
+                f"{_SAVER} cannot use {path}, because every rank writes its own shards. Give a file system or an "
+                "object store that all of them can write to."
+            )
 
     def describe_state(self, state: dict[str, Any], optimizer: Optimizer) -> dict[str, Any]:
         tables = self.sharded.tables if self.sharded else []
@@ -73,15 +98,14 @@ class Checkpointer:
         if "optimizer_states" in checkpoint:
             ours["parameter_names"] = [optimizers.parameter_names(o, self._module) for o in self._strategy.optimizers]
         checkpoint = {**checkpoint, KEY: ours}
+        path, is_first, self._has_saved = Location.of(filepath), not self._has_saved, True
         if self._watchdog.ranks.size == 1:
-            if self._plain_io and storage_options is None and storage.is_local(filepath):
-                storage.save_file(lambda _: checkpoint, storage.local_path(filepath, _SAVER))
-            elif self._strategy.is_global_zero:
-                self._strategy.checkpoint_io.save_checkpoint(checkpoint, filepath, storage_options=storage_options)
+            if self._strategy.is_global_zero:
+                self._save_file(checkpoint, filepath, storage_options)
             return
         if storage_options is not None:
             raise TypeError(f"{_SAVER} takes no `storage_options`. Leave them out.")
-        path = self._shared_path(filepath)
+        self._require_shared(path)
         if obstacle := self._obstacle_to_saving():
             self._decline(f"The checkpoint {path} was not saved, because {obstacle}. Resume from an earlier one.")
             return
@@ -89,7 +113,29 @@ class Checkpointer:
         everyones = self._watchdog.ranks.gather(loaders)
         if all(everyones):
             ours["loaders"] = everyones
-        storage.save_directory(checkpoint, path, self._watchdog.ranks)
+        as_file = self._is_uploaded(path)
+        saving.save_sharded(checkpoint, path, self._watchdog.ranks, as_file)
+        if is_first and not as_file:
+            # `load_from_checkpoint` has no hook, and says only that this is a directory.
+            rank_zero_info(
+                f"{path} is a directory of shards, for ckpt_path. To make one file of it for load_from_checkpoint, "
+                f"run: lightning-rec consolidate {shlex.quote(path.url)} OUTPUT"
+            )
+
+    def _save_file(self, checkpoint: dict[str, Any], filepath: str | Path, storage_options: Any | None) -> None:
+        path = Location.of(filepath)
+        if self._plain_io and storage_options is None and (path.is_local or is_sharded(path)):
+            saving.save_file(checkpoint, path)
+        else:
+            self._strategy.checkpoint_io.save_checkpoint(checkpoint, filepath, storage_options=storage_options)
+
+    def _is_uploaded(self, path: Location) -> bool:
+        """Loggers look for a checkpoint callback's local files, and pass directories by without a word."""
+        return (
+            path.is_local
+            and any(map(_lightning.uploads_checkpoints, self._module.trainer.loggers))
+            and any(Path(path).is_relative_to(folder) for folder in self._callback_folders())
+        )
 
     def _obstacle_to_saving(self) -> str | None:
         if not self._watchdog.all_ranks_are_here():
@@ -107,25 +153,30 @@ class Checkpointer:
         # To raise would bury the exception that is being handled.
         warnings.warn(message, stacklevel=1)
         for callback in self._module.trainer.checkpoint_callbacks:
-            if isinstance(callback, ModelCheckpoint):
-                # It would go on to replace the last good checkpoint with a link to this one.
-                callback.save_last = False
+            self._declined.enter_context(_lightning.forget_saves(callback))
+
+    def after_exception_hooks(self) -> None:
+        self._declined.close()
 
     def remove(self, filepath: str | Path) -> None:
+        path = Location.of(filepath)
         if not self._strategy.is_global_zero:
             return
-        if not (self._plain_io and storage.is_local(filepath)):
-            self._strategy.checkpoint_io.remove_checkpoint(filepath)
+        if self._plain_io or is_sharded(path):
+            saving.remove(path)
         else:
-            atomic.remove(storage.local_path(filepath, _SAVER))
+            self._strategy.checkpoint_io.remove_checkpoint(filepath)
 
     def load(self, checkpoint_path: str | Path, weights_only: bool | None) -> dict[str, Any]:
-        self._opened = str(checkpoint_path)
-        path = storage.local_path(checkpoint_path, _SAVER) if storage.is_local(checkpoint_path) else None
-        if path is not None and (self._plain_io or path.is_dir()):
-            checkpoint = storage.load(path, self._watchdog.ranks, weights_only)
+        self._opened, path = str(checkpoint_path), Location.of(checkpoint_path)
+        if self._plain_io or is_sharded(loading.whole_of(path)):
+            checkpoint = loading.load(path, self._watchdog.ranks, weights_only)
         else:
+            if weights_only is None and self._opened.startswith("http"):
+                # Lightning would take None for False there.
+                weights_only = True
             checkpoint = self._strategy.checkpoint_io.load_checkpoint(checkpoint_path, weights_only=weights_only)
+        self._check_hyperparameters(checkpoint, path)
         ours = checkpoint.get(KEY, {"format": FORMAT})
         require_known_format(checkpoint_path, ours["format"])
         if len(ours.get("loaders", ())) == self._strategy.world_size and "loops" in checkpoint:
@@ -133,6 +184,29 @@ class Checkpointer:
                 self._strategy.global_rank
             ]
         return checkpoint
+
+    def _check_hyperparameters(self, checkpoint: Mapping[str, Any], path: Location) -> None:
+        """LightningCLI builds the model with a checkpoint's hyperparameters, but only if that is a file."""
+        module = self._module
+        if self._has_saved or not path.is_local or not _lightning.built_by_cli(module):
+            return
+        saved, own = checkpoint.get(module.CHECKPOINT_HYPER_PARAMS_KEY, {}), module.hparams
+        differences = [
+            f"{name} is {own[name]!r} and was {value!r}"
+            for name, value in saved.items()
+            if name in own and name != "_instantiator" and _as_yaml_has_it(own[name]) != _as_yaml_has_it(value)
+        ]
+        if not differences or not (folder := folder_in_use(path)):
+            return
+        message = (
+            f"The model's hyperparameters differ from those in {path}: {', '.join(differences)}. LightningCLI reads "
+            f"them only from a file. To use the checkpoint's, pass --ckpt_path {path / folder / UNSHARDED}, which "
+            "stands for the whole directory."
+        )
+        if module.trainer.state.fn != "fit":
+            raise ValueError(message)
+        # To go on training with other settings is a thing that people mean to do.
+        rank_zero_warn(message)
 
     def load_weights(self, checkpoint: Mapping[str, Any], strict: bool) -> None:
         if self._before_setup:
@@ -163,3 +237,12 @@ class Checkpointer:
             except ValueError as error:
                 raise ValueError(f"The optimizer in the checkpoint {self._opened} does not fit: {error}.") from error
         _lightning.move_state_to_device(self._strategy.optimizers, self._strategy.root_device)
+
+
+def _as_yaml_has_it(value: Any) -> Any:
+    """Tuples as lists, and no objects, which two runs cannot compare."""
+    if isinstance(value, Mapping):
+        return {key: _as_yaml_has_it(item) for key, item in value.items()}
+    if isinstance(value, list | tuple):
+        return [_as_yaml_has_it(item) for item in value]
+    return value if isinstance(value, str | int | float) and value == value else None

@@ -5,6 +5,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.distributed._shard.sharded_tensor import ShardedTensor
 from torch.optim import Optimizer
 from torch.utils._pytree import tree_map_only
 
@@ -29,6 +30,46 @@ def parameter_names(optimizer: Optimizer, model: nn.Module) -> Names:
     ]
 
 
+def _is_per_row(state: Any) -> bool:
+    return isinstance(state, Tensor) and len(state.shape) == 2
+
+
+def shard_state_dict(optimizer: Optimizer, tables: Sequence[ShardedTable]) -> None:
+    """Let the optimizer's state dict show its shards as the model's does, during the run and after it.
+
+    torch.distributed.checkpoint takes a plain tensor for a replica, and would keep one rank's block for all.
+    """
+    sharded = {id(table.parameter): table for table in tables if not table.replicated}
+    blocks: list[tuple[Tensor, str, Tensor]] = []
+
+    def take_blocks(optimizer: Optimizer, saved: dict[str, Any]) -> dict[str, Any]:
+        blocks.clear()
+        keys, state = [key for group in saved["param_groups"] for key in group["params"]], dict(saved["state"])
+        for key, parameter in zip(keys, _parameters(optimizer), strict=False):
+            if (table := sharded.get(id(parameter))) and key in state:
+                own = {name: _block_of(table, value) for name, value in state[key].items() if _is_per_row(value)}
+                blocks.extend((parameter, name, block) for name, block in own.items())
+                state[key] = {**state[key], **own}
+        return {**saved, "state": state}
+
+    def undo_casts(optimizer: Optimizer) -> None:
+        # torch gives state its parameter's type, but that of a half-precision table is fp32.
+        while blocks:
+            parameter, name, block = blocks.pop()
+            optimizer.state[parameter][name] = block.to(parameter.device)
+
+    optimizer.register_state_dict_post_hook(lambda own, saved: describe_state(saved, own, tables), prepend=True)
+    optimizer.register_load_state_dict_pre_hook(take_blocks)
+    optimizer.register_load_state_dict_post_hook(undo_casts, prepend=True)
+
+
+def _block_of(table: ShardedTable, state: Tensor) -> Tensor:
+    if isinstance(state, ShardedTensor):
+        return table.local_part(state)
+    is_whole = state.shape[0] == table.rows and state.shape[1] in (1, table.width)
+    return table.local_part(state).clone() if is_whole else state
+
+
 def describe_state(saved: dict[str, Any], optimizer: Optimizer, tables: Sequence[ShardedTable]) -> dict[str, Any]:
     """An optimizer's state dict, with each shard's state marked as a part of its table's."""
     sharded = {id(table.parameter): table for table in tables if not table.replicated}
@@ -39,7 +80,7 @@ def describe_state(saved: dict[str, Any], optimizer: Optimizer, tables: Sequence
         if id(parameter) in sharded and index in state:
             describe = sharded[id(parameter)].describe
             state[index] = {
-                name: describe(value) if isinstance(value, Tensor) and value.dim() == 2 else value
+                name: describe(value) if _is_per_row(value) and not isinstance(value, ShardedTensor) else value
                 for name, value in state[index].items()
             }
     return {**saved, "state": state}

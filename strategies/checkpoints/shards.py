@@ -1,22 +1,26 @@
-"""Writes and reads sharded tensors with torch.distributed.checkpoint, a bounded piece at a time."""
+"""Writes and reads sharded tensors in torch.distributed.checkpoint's format, a bounded piece at a time."""
 
+import io
+import os
 import pickle
-from collections.abc import Mapping
+import zlib
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
 from pathlib import Path
-from typing import Any
+from typing import IO, Any
 
 import torch
 import torch.distributed as dist
 import torch.distributed.checkpoint as dcp
 from torch import Tensor
 from torch.distributed._shard.sharded_tensor import ShardedTensor
+from torch.distributed.checkpoint.filesystem import FileSystem
 from torch.distributed.checkpoint.metadata import ChunkStorageMetadata, MetadataIndex, TensorProperties
 from torch.distributed.checkpoint.planner import TensorWriteData, WriteItemType
 from torch.distributed.checkpoint.planner_helpers import create_read_items_for_chunk_list
 
-from lightning_rec.strategies.checkpoints.manifest import BUFFER_BYTES
-
-METADATA = ".metadata"
+from lightning_rec.strategies.checkpoints.location import Location
+from lightning_rec.strategies.checkpoints.manifest import BUFFER_BYTES, METADATA, Digest
 
 
 class _PiecewiseSave(dcp.DefaultSavePlanner):
@@ -46,12 +50,71 @@ class _PiecewiseSave(dcp.DefaultSavePlanner):
         return self._pieces[write_item.index]
 
 
+class _Checksummed(io.RawIOBase):
+    def __init__(self, file: IO[bytes]) -> None:
+        self._file, self.size, self.crc32 = file, 0, 0
+
+    def writable(self) -> bool:
+        return True
+
+    def write(self, data: Any) -> int:
+        self._file.write(data)
+        size = memoryview(data).nbytes
+        self.size, self.crc32 = self.size + size, zlib.crc32(data, self.crc32)
+        return size
+
+    def tell(self) -> int:
+        return self.size
+
+
+@contextmanager
+def plain_write_errors() -> Iterator[None]:
+    """``torch.save`` hides a failed write behind a failure to close its archive."""
+    try:
+        yield
+    except RuntimeError as error:
+        if isinstance(error.__context__, OSError):
+            raise error.__context__ from None
+        raise
+
+
+class DataFolder(FileSystem):
+    """A new folder, on any store, as torch's writer sees it. It notes the digest of each file that this rank writes.
+
+    Nothing reads the folder before the manifest names it, so a file gets its final name at once.
+    """
+
+    def __init__(self, location: Location) -> None:
+        self._location = location
+        self.digests: dict[str, Digest] = {}
+
+    @contextmanager
+    def create_stream(self, path: str | os.PathLike[str], mode: str = "wb") -> Iterator[Any]:
+        name = Path(path).name.removesuffix(".tmp")
+        with (self._location / name).create() as file, plain_write_errors():
+            yield (stream := _Checksummed(file))
+        self.digests[name] = Digest(stream.size, stream.crc32)
+
+    def rename(self, path: object, new_path: object) -> None:
+        pass
+
+    def mkdir(self, path: object) -> None:
+        pass
+
+    def exists(self, path: object) -> bool:
+        return False
+
+
 class _Writer(dcp.FileSystemWriter):
+    def __init__(self, folder: DataFolder) -> None:
+        super().__init__("", sync_files=False)
+        self.fs = folder
+
     def storage_meta(self) -> None:
-        """It would record the path, which is about to change."""
+        """It would record the path, which may change."""
 
 
-def write(tensors: Mapping[str, ShardedTensor], folder: Path, group: dist.ProcessGroup | None) -> None:
+def write(tensors: Mapping[str, ShardedTensor], folder: DataFolder, group: dist.ProcessGroup | None) -> None:
     """Collective, and so is its failure."""
     try:
         dcp.save({}, storage_writer=_Writer(folder), planner=_PiecewiseSave(tensors), process_group=group)
@@ -86,32 +149,35 @@ class _MetadataUnpickler(pickle.Unpickler):
         return super().find_class(module, name)
 
 
-class _LoadInto(dcp.DefaultLoadPlanner):
-    def __init__(self, destination: Tensor) -> None:
-        super().__init__()
-        self._destination = destination
-
-    def lookup_tensor(self, index: MetadataIndex) -> Tensor:
-        return self._destination
-
-
 class Reader:
     """Reads any block of any tensor. Ranks read on their own, with no collective."""
 
-    def __init__(self, folder: Path) -> None:
-        with (folder / METADATA).open("rb") as file:
-            metadata: dcp.Metadata = _MetadataUnpickler(file).load()
-        self.files = {place.relative_path for place in metadata.storage_data.values()}
+    def __init__(self, metadata: bytes, read: Callable[[str, int, int], bytes]) -> None:
+        """``read`` takes a file's name, an offset and a length. One call a piece suits an object store."""
+        index: dcp.Metadata = _MetadataUnpickler(io.BytesIO(metadata)).load()
+        self._places, self._read = index.storage_data, read
+        self.files = {place.relative_path for place in self._places.values()}
         self.tensors = {
             key: entry
-            for key, entry in metadata.state_dict_metadata.items()
+            for key, entry in index.state_dict_metadata.items()
             if isinstance(entry, dcp.TensorStorageMetadata)
         }
-        self._storage = dcp.FileSystemReader(folder)
-        self._storage.set_up_storage_reader(metadata, is_coordinator=False)
 
     def read(self, key: str, offsets: tuple[int, ...], destination: Tensor) -> None:
         if destination.numel():
             block = ChunkStorageMetadata(torch.Size(offsets), destination.shape)
-            items = create_read_items_for_chunk_list(key, self.tensors[key], [block])
-            self._storage.read_data(dcp.LoadPlan(items), _LoadInto(destination)).wait()
+            for item in create_read_items_for_chunk_list(key, self.tensors[key], [block]):
+                wanted = _block(destination.detach(), item.dest_offsets, item.lengths)
+                wanted.copy_(_block(self._piece(item.storage_index), item.storage_offsets, item.lengths))
+
+    def _piece(self, index: MetadataIndex) -> Tensor:
+        place = self._places[index]
+        content = io.BytesIO(self._read(place.relative_path, place.offset, place.length))
+        piece: Tensor = torch.load(content, map_location="cpu", weights_only=True)
+        return piece
+
+
+def _block(tensor: Tensor, offsets: torch.Size, lengths: torch.Size) -> Tensor:
+    for dim, (offset, length) in enumerate(zip(offsets, lengths, strict=True)):
+        tensor = tensor.narrow(dim, offset, length)
+    return tensor

@@ -1,11 +1,15 @@
 """Runs that stop and resume. All of them see the same global batches, whatever their world size."""
 
 from functools import cache
+from pathlib import Path
 
 import torch
 from lightning.pytorch.callbacks import ModelCheckpoint
 
+from lightning_rec._common.ranks import Ranks
 from lightning_rec.optim import RowWiseAdagrad, SplitOptimizer
+from lightning_rec.strategies.checkpoints import loading
+from lightning_rec.strategies.checkpoints.location import Location
 from tests.support.toy import Reference, Toy, join, make_batch, make_trainer, this_rank, weights
 
 STEPS = 10
@@ -75,6 +79,26 @@ def train(model, world=1, sharding="auto", resume=None, save_in=None, strategy=N
     trainer = make_trainer(world, strategy=strategy, **options)
     trainer.fit(model, Positioned(world), ckpt_path=resume)
     return weights(model)
+
+
+def fitted(world=1, steps=1, sharding="row_wise", **options):
+    trainer = make_trainer(world, strategy={"sharding": sharding}, max_steps=steps, **options)
+    trainer.fit(Toy(adagrad), Positioned(world))
+    return trainer
+
+
+def opened(path):
+    return loading.load(Location.of(path), Ranks(torch.device("cpu")), None)
+
+
+class Touches:
+    """Makes a file when it is unpickled."""
+
+    def __init__(self, path):
+        self.path = path
+
+    def __reduce__(self):
+        return Path.touch, (self.path,)
 
 
 @cache

@@ -8,28 +8,21 @@ import re
 import resource
 import shutil
 import sys
-from pathlib import Path
+import zlib
+from contextlib import closing
 
 import pytest
 import torch
+import torch.distributed.checkpoint as dcp
 
-from lightning_rec._common.ranks import Ranks
 from lightning_rec.strategies import consolidate
-from lightning_rec.strategies.checkpoints import atomic, storage
+from lightning_rec.strategies.checkpoints import atomic
+from lightning_rec.strategies.checkpoints.location import Location
 from lightning_rec.strategies.checkpoints.manifest import Digest, Manifest
 from tests.strategies.checkpoints.kills import kill_and_check
-from tests.strategies.checkpoints.resuming import Positioned, adagrad, train
+from tests.strategies.checkpoints.resuming import Positioned, Touches, adagrad, opened, train
 from tests.support.ranks import outcomes, run
 from tests.support.toy import Toy, assert_same, make_trainer, this_rank, weights
-
-
-@pytest.fixture
-def copied(saved, tmp_path):
-    return Path(shutil.copytree(saved[adagrad], tmp_path / "copy.ckpt"))
-
-
-def opened(path, weights_only=None):
-    return storage.load(path, Ranks(torch.device("cpu")), weights_only)
 
 
 def test_kills_at_random_moments_of_a_save_leave_the_old_checkpoint_or_the_new(tmp_path):
@@ -55,14 +48,16 @@ def test_a_checkpoint_is_whole_before_each_file_operation_of_every_kind_of_overw
         atomic._RENAME_EXCHANGE = atomic._RENAME_EXCHANGE if can_exchange else 2**20
         target.symlink_to(directories[5])
         for form, step in [("directory", 10), ("directory", 5), ("file", 10), ("file", 5), ("directory", 10)]:
-            staging = atomic.begin(target)
-            if form == "directory":
-                shutil.copytree(directories[step], staging / "new")
-            else:
-                shutil.copy(tmp_path / str(step), staging / "new")
-            watching = True
-            atomic.commit(staging / "new", target)
-            atomic.abandon(staging)
+            with closing(atomic.Staging(Location.of(target))) as staging:
+                if form == "directory":
+                    manifest, folder = Manifest.read(directories[step]), staging.make_data_folder()
+                    shutil.copytree(directories[step] / manifest.folder, folder, dirs_exist_ok=True)
+                    watching = True
+                    staging.commit_directory(Manifest(folder.name, manifest.files))
+                else:
+                    shutil.copy(tmp_path / str(step), staging.scratch / "file")
+                    watching = True
+                    staging.commit_file(staging.scratch / "file")
             watching = False
             assert (seen[0], seen[-1], target.is_dir()) == (15 - step, step, form == "directory")
             seen.clear()
@@ -151,6 +146,28 @@ def test_damage_that_one_rank_finds_stops_all_before_a_weight_changes(copied):
         assert_same(result, weights(Toy(seed=1)), tolerance=0)
 
 
+def test_a_folder_that_is_no_checkpoint_is_called_what_it_is(copied, tmp_path):
+    with pytest.warns(UserWarning, match="single process"):
+        dcp.save({"model": Toy().state_dict()}, checkpoint_id=tmp_path / "torchrec", no_dist=True)
+    (tmp_path / "app").mkdir()
+    (tmp_path / "app/manifest.json").write_text('{"name": "app", "format": "zip"}')
+    kinds = {
+        tmp_path / "torchrec": "saved by torch.distributed.checkpoint",
+        tmp_path / "app": "no manifest.json of rec_sharded's",
+        tmp_path: f"folder of checkpoints. Give one of them, such as {copied}",
+        next(copied.glob("data-*")): f"one part of a checkpoint. Give {copied}",
+    }
+    for folder, kind in kinds.items():
+        with pytest.raises(ValueError, match=kind):
+            train(Toy(), resume=folder)
+
+
+def test_a_model_on_meta_does_not_bury_the_cause(copied):
+    (copied / "manifest.json").unlink()
+    with pytest.raises(ValueError, match="is damaged"):
+        train(Toy(adagrad, device=torch.device("meta")), resume=copied)
+
+
 def test_a_later_format_is_refused_in_both_forms(copied, tmp_path):
     consolidate(copied, one := tmp_path / "one.ckpt")
     torch.save({**torch.load(one), "lightning_rec": {"format": 2}}, one)
@@ -158,14 +175,6 @@ def test_a_later_format_is_refused_in_both_forms(copied, tmp_path):
     for path in (copied, one):
         with pytest.raises(ValueError, match="has format 2, but this release reads format 1"):
             train(Toy(adagrad), resume=path)
-
-
-class Touches:
-    def __init__(self, path):
-        self.path = path
-
-    def __reduce__(self):
-        return Path.touch, (self.path,)
 
 
 @pytest.mark.parametrize("name", ["unsharded.pt", ".metadata", "__1_0.distcp", "one file"])
@@ -185,7 +194,8 @@ def test_weights_only_holds_for_every_file(copied, tmp_path, name):
         path.with_name(".metadata").write_bytes(pickle.dumps(metadata))
     else:
         torch.save({**torch.load(path), "extra": Touches(marker)}, path)
-    files = {file.name: Digest.of(file) for file in (copied / manifest.folder).iterdir()}
+    contents = {file.name: file.read_bytes() for file in (copied / manifest.folder).iterdir()}
+    files = {file: Digest(len(content), zlib.crc32(content)) for file, content in contents.items()}
     (copied / "manifest.json").write_text(Manifest(manifest.folder, files).text())
 
     def resume(**options):

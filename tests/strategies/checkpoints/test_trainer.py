@@ -2,6 +2,7 @@
 
 import os
 import sys
+from unittest.mock import patch
 
 import pytest
 import torch
@@ -13,7 +14,8 @@ from lightning.pytorch.plugins import AsyncCheckpointIO
 
 from lightning_rec.cli import main
 from lightning_rec.strategies import consolidate
-from tests.strategies.checkpoints.resuming import Positioned, adagrad, train, uninterrupted
+from lightning_rec.strategies.checkpoints import checkpointer
+from tests.strategies.checkpoints.resuming import Positioned, adagrad, fitted, train, uninterrupted
 from tests.support.ranks import run
 from tests.support.toy import Loader, Reference, Toy, assert_same, make_batches, make_trainer, this_rank, weights
 
@@ -128,6 +130,18 @@ def test_a_finetuning_run_resumes_with_the_tables_that_it_had_unfrozen(tmp_path)
     finetune({}, 2)
     finetune("auto", 2)
     assert_same(finetune({}, 3, tmp_path / "2.ckpt"), finetune("auto", 3, tmp_path / "2auto.ckpt"))
+
+
+def test_the_first_directory_that_is_saved_comes_with_the_command_that_joins_it(tmp_path):
+    def said():
+        with patch.object(checkpointer, "rank_zero_info") as info:
+            fitted(
+                2, 2, callbacks=[ModelCheckpoint(tmp_path, "{step}", every_n_train_steps=1)], enable_checkpointing=True
+            )
+        return [call.args[0] for call in info.call_args_list]
+
+    (message,) = run(said)[0]
+    assert f"lightning-rec consolidate {tmp_path}/step=1.ckpt" in message
 
 
 def test_load_from_checkpoint_on_a_directory_is_lightnings_own_error(saved):
