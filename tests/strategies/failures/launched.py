@@ -1,4 +1,4 @@
-"""A training script for the real launchers: ``python -m tests.strategies.checkpoints.launched FOLDER ACTION RANK``."""
+"""A training script for the real launchers: ``python -m tests.strategies.failures.launched FOLDER ACTION RANK``."""
 
 import os
 import signal

@@ -7,6 +7,7 @@ import time
 import pytest
 from lightning.pytorch.callbacks import Callback, ModelCheckpoint, OnExceptionCheckpoint
 
+from lightning_rec.strategies.failures import heartbeat
 from tests.strategies.checkpoints.resuming import Positioned, adagrad, train, uninterrupted
 from tests.support.ranks import Failure, outcomes, run
 from tests.support.toy import Toy, assert_same, make_batches, make_trainer, this_rank
@@ -34,7 +35,14 @@ def send(number):
     return lambda: os.kill(os.getpid(), number)
 
 
-def fit_with(callbacks, world=2, logs=None, loader=Positioned):
+def impatient():
+    """Shorten the waits in a process that was started for one test."""
+    heartbeat._INTERVAL, heartbeat._TO_FOLLOW, heartbeat._TO_NOTICE = 0.05, 0.5, 0.5
+
+
+def fit_with(callbacks, world=2, logs=None, loader=Positioned, patient=True):
+    if not patient:
+        impatient()
     if logs is not None:
         os.dup2(os.open(logs / str(this_rank()), os.O_WRONLY | os.O_CREAT), 2)
     trainer = make_trainer(
@@ -45,7 +53,7 @@ def fit_with(callbacks, world=2, logs=None, loader=Positioned):
 
 @pytest.mark.parametrize("culprit", [0, 1])
 def test_an_exception_in_one_step_ends_the_other_rank_with_the_cause(tmp_path, culprit):
-    results = outcomes(fit_with, [At(3, [culprit], fail)], logs=tmp_path, time_limit=LIMIT)
+    results = outcomes(fit_with, [At(3, [culprit], fail)], logs=tmp_path, patient=culprit == 1, time_limit=LIMIT)
     assert (results[culprit].kind, results[culprit].message) == ("ArithmeticError", "the cause")
     assert isinstance(results[1 - culprit], Failure)
     assert f"Rank {culprit} raised ArithmeticError: the cause" in (tmp_path / str(1 - culprit)).read_text()
@@ -74,7 +82,7 @@ def test_ranks_that_get_no_connection_error_are_ended_too(tmp_path, culprit, act
     # As under NCCL, where a collective blocks without noticing that a peer has gone.
     others = [rank for rank in range(3) if rank != culprit]
     callbacks = [At(3, [culprit], action), At(3, others, lambda: time.sleep(600))]
-    results = outcomes(fit_with, callbacks, 3, logs=tmp_path, world=3, time_limit=LIMIT)
+    results = outcomes(fit_with, callbacks, 3, logs=tmp_path, patient=False, world=3, time_limit=LIMIT)
     for rank in others:
         assert results[rank] == Failure("exit", "1")
         assert cause in (tmp_path / str(rank)).read_text()
@@ -82,14 +90,15 @@ def test_ranks_that_get_no_connection_error_are_ended_too(tmp_path, culprit, act
 
 def test_ranks_that_raised_together_stay_alive_and_can_save_and_train_again(tmp_path):
     def recover():
+        heartbeat._TO_NOTICE = 0.1
         trainer = make_trainer(2, strategy={"sharding": "row_wise"}, callbacks=[At(3, [0, 1], fail)])
         with pytest.raises(ArithmeticError):
             trainer.fit(Toy(adagrad), Positioned(2))
-        time.sleep(6)
+        time.sleep(heartbeat._TO_FOLLOW + heartbeat._TO_NOTICE + 2 * heartbeat._INTERVAL)
         trainer.save_checkpoint(tmp_path / "caught.ckpt")
         return train(Toy(adagrad), 2, "row_wise")
 
-    for result in run(recover, time_limit=LIMIT):
+    for result in outcomes(recover, time_limit=LIMIT):
         assert_same(result, uninterrupted(adagrad))
     assert (tmp_path / "caught.ckpt" / "manifest.json").exists()
 
@@ -98,11 +107,32 @@ def test_an_on_exception_checkpoint_on_one_rank_is_skipped_and_spoils_no_earlier
     folder = tmp_path / "checkpoints"
     saver = ModelCheckpoint(folder, "{step}", every_n_train_steps=5, save_last="link", save_on_exception=True)
     callbacks = [saver, OnExceptionCheckpoint(folder), At(7, [0], fail)]
-    results = outcomes(fit_with, callbacks, logs=tmp_path, time_limit=LIMIT)
+    results = outcomes(fit_with, callbacks, logs=tmp_path, patient=False, time_limit=LIMIT)
     assert results[0].message == "the cause"
     assert "was not saved" in (tmp_path / "0").read_text()
     assert sorted(os.listdir(folder)) == ["last.ckpt", "step=5.ckpt"]
     assert_same(train(Toy(adagrad, seed=1), resume=folder / "last.ckpt"), uninterrupted(adagrad))
+
+
+def test_a_declined_save_leaves_the_checkpoint_callback_as_it_was(tmp_path):
+    def fail_around_an_update():
+        saver = ModelCheckpoint(tmp_path, "{step}", every_n_train_steps=5, save_last="link", save_on_exception=True)
+        model, seen = Toy(adagrad), []
+
+        def hook(*_):
+            if model.trainer.fit_loop.epoch_loop.batch_idx == 7:
+                seen.append(dict(vars(saver)))
+                fail()
+
+        setattr(model, "on_train_batch_end" if this_rank() else "on_before_optimizer_step", hook)
+        trainer = make_trainer(2, strategy={"sharding": "row_wise"}, callbacks=[saver], enable_checkpointing=True)
+        with pytest.warns(UserWarning, match="was not saved"), pytest.raises(ArithmeticError):
+            trainer.fit(model, Positioned(2))
+        assert [vars(saver)] == seen
+        train(Toy(adagrad), 2, resume="last", callbacks=[saver], enable_checkpointing=True)
+
+    run(fail_around_an_update, time_limit=LIMIT)
+    assert os.readlink(tmp_path / "last.ckpt") == "step=10.ckpt"
 
 
 @pytest.mark.parametrize(("batch", "ranks"), [(3, [0]), (3, [1]), (3, [0, 1])])
