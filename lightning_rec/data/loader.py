@@ -8,9 +8,9 @@ import torch
 from numpy.typing import NDArray
 
 from lightning_rec.data.batches import Batch, dense_features, sparse_features
+from lightning_rec.data.encoded.records import EncodedRows, Rows
 from lightning_rec.data.encoding import Encoding
 from lightning_rec.data.errors import DataError
-from lightning_rec.data.store import Rows, Store
 
 # A shuffled epoch visits the blocks in random order, and shuffles the rows within each window of blocks.
 BLOCK_ROWS = 1024
@@ -21,7 +21,7 @@ _STATE_VERSION = 1
 class BatchBuilder:
     """Applies an encoding to the rows of one store."""
 
-    def __init__(self, store: Store, encoding: Encoding, labelled: bool) -> None:
+    def __init__(self, store: EncodedRows, encoding: Encoding, labelled: bool) -> None:
         contents = store.contents
         values = contents.labels if labelled else {}
         if unknown := set(values) - set(encoding.classes):
@@ -64,7 +64,7 @@ class Loader:
     the batch that one rank alone would have had.
     """
 
-    store: Store
+    store: EncodedRows
     encoding: Encoding
     rows: range
     batch_size: int

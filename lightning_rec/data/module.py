@@ -10,12 +10,14 @@ from lightning.pytorch import LightningDataModule
 from lightning.pytorch.utilities import rank_zero_info
 from typing_extensions import override
 
-from lightning_rec.data import synthetic
-from lightning_rec.data.encoding import Encoding, infer_encoding
+from lightning_rec.data.encoded.cache import default_cache, open_encoded
+from lightning_rec.data.encoded.fitting import infer_encoding
+from lightning_rec.data.encoded.records import EncodedRows
+from lightning_rec.data.encoding import Encoding
 from lightning_rec.data.errors import DataError
+from lightning_rec.data.files import synthetic
 from lightning_rec.data.loader import Loader
 from lightning_rec.data.options import Dialect, Roles, column_name
-from lightning_rec.data.store import Store, default_cache, open_store
 
 _Names = list[str] | str | None
 
@@ -168,20 +170,20 @@ class TabularData(LightningDataModule):
         roles = self.encoding.roles(labelled=True)
         return replace(roles, label=self._roles.label or roles.label)
 
-    def _open(self, path: Path | None, roles: Roles) -> Store:
-        return open_store(path or self._path or synthetic.click_log(self._cache), self._dialect, roles, self._cache)
+    def _open(self, path: Path | None, roles: Roles) -> EncodedRows:
+        return open_encoded(path or self._path or synthetic.click_log(self._cache), self._dialect, roles, self._cache)
 
-    def _split(self, store: Store) -> int:
+    def _split(self, store: EncodedRows) -> int:
         rows = store.contents.rows
         return rows if self._val_path else rows - round(rows * float(self.hparams["val_fraction"]))
 
-    def _training_rows(self, roles: Roles) -> tuple[Store, range]:
+    def _training_rows(self, roles: Roles) -> tuple[EncodedRows, range]:
         store = self._open(None, roles)
         if not (rows := range(self._split(store))):
             raise DataError(f"None of the {store.contents.rows} rows is left to train on. Lower --data.val_fraction.")
         return store, rows
 
-    def _loader(self, store: Store, rows: range, seed: int | None = None, labelled: bool = True) -> Loader:
+    def _loader(self, store: EncodedRows, rows: range, seed: int | None = None, labelled: bool = True) -> Loader:
         trainer = self.trainer
         rank, world_size = (trainer.global_rank, trainer.world_size) if trainer else (0, 1)
         on_gpu = trainer is not None and trainer.strategy.root_device.type == "cuda"

@@ -6,7 +6,8 @@ import pyarrow.parquet as pq
 import pytest
 import torch
 
-from lightning_rec.data import DataError, TabularData, source
+from lightning_rec.data import DataError, TabularData
+from lightning_rec.data.files import reader
 from lightning_rec.data.hashing import hash_cells
 
 CLEAN = """user,city,price,tags,clicked
@@ -127,7 +128,7 @@ def test_chunks_join_up(write, monkeypatch):
     rows = "".join(f"{n},c{n % 7},{n}.5,{'|'.join('xyz'[: n % 4])},{n // 3000 % 2}\n" for n in range(7000))
     text = CLEAN.splitlines()[0] + "\n" + rows
     whole = contents(write(text), batch_size=7000)
-    monkeypatch.setattr(source, "CHUNK_CELLS", 6 * 2048)
+    monkeypatch.setattr(reader, "CHUNK_CELLS", 6 * 2048)
     assert contents(write(text, "again.csv"), batch_size=7000) == whole
     with pytest.raises(DataError, match="row 7,001 holds 'x'"):
         contents(write(text + "1,c,x,,1\n"))

@@ -30,7 +30,7 @@ _CSV_OPTIONS = """header=false, delim=$delimiter, quote=$quote, escape=$quote, c
 
 
 @dataclass
-class Source:
+class OpenFile:
     """An open file. Each chunk holds a column of strings, or of lists of strings, for each name."""
 
     names: list[str]  # "" for a column without a name
@@ -40,7 +40,7 @@ class Source:
 
 
 @contextmanager
-def open_source(path: Path, dialect: Dialect, wanted: Sequence[str], scratch: Path) -> Iterator[Source]:
+def open_file(path: Path, dialect: Dialect, wanted: Sequence[str], scratch: Path) -> Iterator[OpenFile]:
     """Open ``path``. The header is the row that names the ``wanted`` columns; what is above it is skipped."""
     with path.open("rb") as file:
         start = file.read(4)
@@ -95,14 +95,14 @@ def _batches(relation: duckdb.DuckDBPyRelation) -> Iterator[pa.RecordBatch]:
         raise _unreadable(error) from None
 
 
-def _parquet(database: duckdb.DuckDBPyConnection, pattern: str) -> Source:
+def _parquet(database: duckdb.DuckDBPyConnection, pattern: str) -> OpenFile:
     table = "read_parquet(?, hive_partitioning=false)"
     schema = database.execute(f"DESCRIBE SELECT * FROM {table}", [pattern]).fetchall()
     names = [column_name(name) for name, *_ in schema]
     types = ["VARCHAR[]" if kind.endswith("]") else "VARCHAR" for _, kind, *_ in schema]
     cells = ", ".join(f"#{position}::{kind}" for position, kind in enumerate(types, start=1))
     batches = _batches(database.sql(f"SELECT {cells} FROM {table}", params=[pattern]))
-    return Source(
+    return OpenFile(
         # pandas saves its index as a column, which in a CSV file has no name.
         ["" if re.fullmatch(r"__index_level_\d+__", name) else name for name in names],
         (batch.columns for batch in batches),
@@ -112,7 +112,7 @@ def _parquet(database: duckdb.DuckDBPyConnection, pattern: str) -> Source:
 
 def _text(
     database: duckdb.DuckDBPyConnection, pattern: str, zipped: bool, dialect: Dialect, wanted: Sequence[str]
-) -> Source:
+) -> OpenFile:
     options = {
         "path": pattern,
         "delimiter": dialect.delimiter,
@@ -145,7 +145,7 @@ def _text(
     top = [_cells(first, row) for row in range(min(len(first), MAX_TITLE_ROWS + 1))]
     names, skipped = _find_header(top, dialect.columns, wanted)
     chunks = _checked(chain([first.slice(skipped)], filled), len(names), delimiter)
-    return Source(names, chunks, delimiter=delimiter)
+    return OpenFile(names, chunks, delimiter=delimiter)
 
 
 def _cells(batch: pa.RecordBatch, row: int) -> list[str]:

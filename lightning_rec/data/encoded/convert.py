@@ -13,12 +13,12 @@ import pyarrow as pa
 import pyarrow.compute as pc
 from numpy.typing import NDArray
 
+from lightning_rec.data.encoded.records import RECORDS, Contents, bag_file
 from lightning_rec.data.errors import DataError
+from lightning_rec.data.files.reader import open_file
 from lightning_rec.data.hashing import DistinctCount, canonical, hash_cells
 from lightning_rec.data.numbers import decimal_mark, parse_numbers
 from lightning_rec.data.options import Dialect, Roles
-from lightning_rec.data.source import open_source
-from lightning_rec.data.store import RECORDS, Contents, bag_file
 
 _Chunk = dict[str, pa.Array]
 
@@ -26,7 +26,7 @@ _Chunk = dict[str, pa.Array]
 def convert(path: Path, dialect: Dialect, roles: Roles, folder: Path) -> Contents:
     """Write the rows of ``path`` to ``folder``, in order."""
     with ExitStack() as stack:
-        source = stack.enter_context(open_source(path, dialect, roles.named, folder))
+        source = stack.enter_context(open_file(path, dialect, roles.named, folder))
         roles = roles.resolve(source.names, source.lists)
         chunks = (dict(zip(source.names, columns, strict=True)) for columns in source.chunks)
         chunk = next(chunks, None)

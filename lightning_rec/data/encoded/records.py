@@ -4,35 +4,22 @@ A store is a folder. ``records`` has a fixed-size record for each row, ``bag<N>`
 column, and ``contents.json`` says what they hold. Nothing in it depends on the split or on table sizes.
 """
 
-import hashlib
-import json
-import logging
-import os
-import shutil
 from collections.abc import Sequence
-from dataclasses import asdict, dataclass, field
+from dataclasses import dataclass, field
 from pathlib import Path
 
 import numpy as np
-from filelock import FileLock
 from numpy.typing import NDArray
 
 from lightning_rec.data.errors import DataError
-from lightning_rec.data.options import Dialect, Roles
+from lightning_rec.data.options import Roles
 
 VERSION = 1
 RECORDS = "records"
-_CONTENTS = "contents.json"
-
-log = logging.getLogger("lightning.pytorch.lightning_rec")
 
 
 def bag_file(position: int) -> str:
     return f"bag{position}"
-
-
-def default_cache() -> Path:
-    return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "lightning_rec" / "data"
 
 
 @dataclass
@@ -83,7 +70,7 @@ class Rows:
 
 
 @dataclass(frozen=True)
-class Store:
+class EncodedRows:
     folder: Path
     contents: Contents
 
@@ -108,61 +95,3 @@ class Store:
                 file.seek(start * part.itemsize)
                 if file.readinto(part.view(np.uint8).data) != part.nbytes:
                     raise DataError(f"The cache in {self.folder} is cut short. Delete that folder.")
-
-
-def _digest(*values: object) -> str:
-    return hashlib.sha256(ascii(values).encode()).hexdigest()[:16]
-
-
-def open_store(path: Path, dialect: Dialect, roles: Roles, cache: Path) -> Store:
-    """The store of this file as it is now. One process encodes it, and any other waits for that."""
-    if not path.is_file():
-        problem = "is not a regular file" if path.exists() else "does not exist"
-        raise DataError(f"{path} {problem}. Give the path of a CSV, TSV or Parquet file.")
-    real, status = path.resolve(), path.stat()
-    home = cache / _digest(str(real))
-    revision = _digest(VERSION, status.st_size, status.st_mtime_ns, status.st_ctime_ns)
-    spelling = _digest(dialect, roles.value_separator)
-    folder = home / revision / f"{spelling}-{_digest(roles)}"
-    try:
-        # A model asks by name for the columns that its training took by default. That needs no second pass.
-        for store in map(_load, sorted(folder.parent.glob(f"{spelling}-*"))):
-            if store.contents.covers(roles):
-                return store
-        if not folder.exists():
-            home.mkdir(parents=True, exist_ok=True)
-            with FileLock(home.with_suffix(".lock")):
-                if not folder.exists():
-                    log.info(f"Encoding {path} once, into {home}")
-                    _build(real, dialect, roles, folder)
-    except DataError as error:
-        raise DataError(f"Cannot read {path}: {error}") from None
-    except OSError as error:
-        raise DataError(
-            f"Cannot encode {path} into {cache}: {error}. The file must be readable, and --data.cache_dir a "
-            "writable folder with room for 4 bytes a cell."
-        ) from None
-    return _load(folder)
-
-
-def _load(folder: Path) -> Store:
-    return Store(folder, Contents(**json.loads((folder / _CONTENTS).read_text())))
-
-
-def _build(path: Path, dialect: Dialect, roles: Roles, folder: Path) -> None:
-    # Imported here so that a run from the cache does not load DuckDB.
-    from lightning_rec.data.convert import convert
-
-    revision, home = folder.parents[:2]
-    # Stores of the file's earlier revisions, and what a killed run left.
-    for stale in set(home.iterdir()) - {revision}:
-        shutil.rmtree(stale)
-    partial = home / "partial"
-    partial.mkdir()
-    try:
-        contents = convert(path, dialect, roles, partial)
-        (partial / _CONTENTS).write_text(json.dumps(asdict(contents)))
-        revision.mkdir(exist_ok=True)
-        partial.rename(folder)
-    finally:
-        shutil.rmtree(partial, ignore_errors=True)

@@ -1,0 +1,1 @@
+"""Finds the files that a path names, and streams their cells as text."""
