@@ -4,6 +4,7 @@ import copy
 import logging
 import pickle
 import re
+import sys
 from functools import partial
 
 import pytest
@@ -139,6 +140,19 @@ def test_on_the_cpu_tables_that_fit_stay_whole_and_equal_neighbours_share_a_rank
     assert set(kinds) == {"table_wise"}
     assert list(holders) == sorted(holders)
     assert 12 <= holders.count("0") <= 14
+
+
+@pytest.mark.parametrize(("world", "sharding"), [(1, "auto"), (2, "row_wise"), (2, "data_parallel")])
+def test_with_nothing_to_choose_the_plan_needs_no_torchrec(world, sharding):
+    def job():
+        with pytest.MonkeyPatch.context() as patch:
+            patch.setattr(planning, "require_matched_set", lambda: pytest.fail("TorchRec was asked for"))
+            patch.setitem(sys.modules, "lightning_rec.strategies.planner.search", None)
+            trainer = make_trainer(world, strategy={"sharding": sharding})
+            trainer.fit(Toy(), make_batches(0, steps=1))
+        return trainer.global_step
+
+    assert ranks.run(job, world=world) == [1] * world
 
 
 def test_on_one_device_the_model_is_plain_after_the_run_and_copies_plainly_during_it():
