@@ -14,6 +14,7 @@ import torch
 from tabulate import tabulate
 
 from lightning_rec._compat.environment import FBGEMM_WHEELS, Installation, installed
+from lightning_rec._compat.fbgemm import missing_cuda_kernels
 
 _PACKAGES = ("lightning-rec", "torch", "torchrec", *FBGEMM_WHEELS, "lightning", "torchmetrics", "duckdb")
 
@@ -56,7 +57,11 @@ def _fbgemm_kernels(found: Installation) -> str:
         import_module("torchrec")
     except Exception as error:
         raise ImportError(found.explain(f"TorchRec cannot be imported ({error})")) from error
-    return f"CPU and CUDA {found.fbgemm_cuda}" if found.fbgemm_cuda else "CPU"
+    lines = [f"CPU and CUDA {found.fbgemm_cuda}" if found.fbgemm_cuda else "CPU"]
+    for index in range(torch.cuda.device_count()):
+        if reason := missing_cuda_kernels(torch.device("cuda", index)):
+            lines.append(f"not on GPU {index} ({reason}): it trains on our kernels, but cannot serve an export")
+    return "\n".join(lines)
 
 
 def main() -> None:

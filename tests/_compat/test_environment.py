@@ -6,6 +6,7 @@ import tomllib
 import warnings
 from importlib.machinery import ModuleSpec
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -131,6 +132,19 @@ def test_doctor_names_versions_devices_and_kernels(command):
     assert status == 0
     for part in (torch.__version__.split("+")[0], "GPUs", instruction_set(), "No problems found"):
         assert part in output
+
+
+def test_doctor_says_which_gpus_fbgemm_has_no_code_for(install, command, monkeypatch):
+    install("2.14.1", "1.9.2", "1.9.0")
+    gpus = [SimpleNamespace(name="GPU", major=major, minor=0, total_memory=1 << 34) for major in (9, 12)]
+    monkeypatch.setattr("fbgemm_gpu.__variant__", "cuda")
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
+    monkeypatch.setattr(torch.cuda, "device_count", lambda: len(gpus))
+    monkeypatch.setattr(torch.cuda, "get_device_properties", gpus.__getitem__)
+    monkeypatch.setattr(torch.cuda, "get_device_capability", lambda device: (gpus[device.index].major, 0))
+    status, output = command("doctor")
+    assert status == 0
+    assert re.findall(r"not on GPU .*\)", output) == ["not on GPU 1 (no kernels for sm_120)"]
 
 
 def test_doctor_reports_all_and_fails_on_a_mismatch_but_only_notes_an_unlisted_set(install, command):
