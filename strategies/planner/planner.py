@@ -93,10 +93,9 @@ def _search(needs: Sequence[TableConstraints], ranks: Ranks, capacity: int) -> l
     from lightning_rec.strategies.planner.search import TableShape, search
 
     def shape(need: TableConstraints) -> TableShape:
-        table, rule = need.table, max(need.rules, default=Rule.SGD)
-        return TableShape(
-            table.rows, table.width, table.dtype.itemsize, rule, need.kinds, need.column_shards(ranks.size)
-        )
+        rows, width, itemsize = need.table.rows, need.table.width, need.table.dtype.itemsize
+        state = need.bytes_in(ShardSpec(0, 0, 1, 0, width)) - width * itemsize
+        return TableShape(rows, width, itemsize, state, need.kinds, need.column_shards(ranks.size))
 
     return search([shape(need) for need in needs], ranks, capacity)
 

@@ -23,11 +23,10 @@ from torchrec.distributed.planner.enumerators import EmbeddingEnumerator
 from torchrec.distributed.planner.partitioners import GreedyPerfPartitioner
 from torchrec.distributed.planner.perf_models import NoopPerfModel
 from torchrec.distributed.planner.types import PlannerError, ShardingOption
+from torchrec.optim import RowWiseAdagrad
 
 from lightning_rec._common.ranks import Ranks
-from lightning_rec._compat.torchrec import declare_optimizer_state
 from lightning_rec.strategies.tables.placement import KINDS, Kind
-from lightning_rec.tbe.spec import Rule
 
 _EXHAUSTIVE = 150_000
 """Every proposal is tried if that makes no more than this many placements of a table."""
@@ -41,7 +40,8 @@ class TableShape(NamedTuple):
     rows: int
     width: int
     itemsize: int
-    rule: Rule
+    state: int
+    """The bytes that a row needs beside its weights."""
     kinds: tuple[Kind, ...]
     column_shards: int
 
@@ -145,11 +145,18 @@ def _estimates(table: TableShape, topology: Topology) -> list[ShardingOption]:
     data_type = DataType.FP16 if table.itemsize == 2 else DataType.FP32
     config = EmbeddingBagConfig(max(table.rows, 1), max(table.width, 1), "table", data_type)
     collection = EmbeddingBagCollection([config], device=torch.device("meta"))
-    declare_optimizer_state(next(collection.parameters()), table.rule)
+    vars(next(collection.parameters()))["_optimizer_classes"] = [_optimizer_like(table)]
     constraints = ParameterConstraints(
         sharding_types=list(table.kinds), min_partition=max(table.width // table.column_shards, 1)
     )
     return list(EmbeddingEnumerator(topology, BATCH_SIZE, {"table": constraints}).enumerate(collection, [_Sharder()]))
+
+
+def _optimizer_like(table: TableShape) -> type[torch.optim.Optimizer]:
+    """TorchRec reckons a table's state from the class of its optimizer, and knows four sizes. This is the nearest."""
+    row = table.width * table.itemsize
+    sizes = {torch.optim.SGD: 0, torch.optim.Adagrad: row, RowWiseAdagrad: table.itemsize, torch.optim.Adam: 2 * row}
+    return min(sizes, key=lambda optimizer: abs(sizes[optimizer] - table.state))
 
 
 @contextmanager

@@ -111,8 +111,8 @@ def test_a_table_twice_the_hosts_memory_is_refused_on_every_rank_before_allocati
 
 
 def test_a_table_with_no_fused_form_that_does_not_fit_is_refused_with_that_cause():
-    model = Large(planning.memory_of(torch.device("cpu")) // 64, lambda model: torch.optim.RMSprop(model.parameters()))
-    with pytest.raises(MemoryError, match=r"not fused \(RMSprop has no fused form\)"):
+    model = Large(planning.memory_of(torch.device("cpu")) // 64, lambda model: torch.optim.Adadelta(model.parameters()))
+    with pytest.raises(MemoryError, match=r"not fused \(Adadelta has no fused form\)"):
         make_trainer().fit(model, make_batches(0))
 
 

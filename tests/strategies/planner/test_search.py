@@ -10,7 +10,6 @@ import torch
 
 from lightning_rec._common.ranks import Ranks
 from lightning_rec.strategies.planner.search import TableShape, search
-from lightning_rec.tbe.spec import Rule
 
 # isort: split
 from torchrec import EmbeddingBagCollection, EmbeddingBagConfig
@@ -30,7 +29,7 @@ def gpus(size):
 def random_tables(count, seed=0):
     draw = random.Random(seed)
     sizes = [(int(10 ** draw.uniform(2, 7)), draw.choice([16, 64, 128])) for _ in range(count)]
-    return [TableShape(rows, width, 4, Rule.SGD, KINDS, 2) for rows, width in sizes]
+    return [TableShape(rows, width, 4, 0, KINDS, 2) for rows, width in sizes]
 
 
 def plan_with_torchrec(tables, size, capacity):
@@ -76,5 +75,12 @@ def test_the_work_grows_in_proportion_to_the_tables(capacity):
 
 
 def test_tables_of_one_shape_are_placed_each_for_itself():
-    tables = [TableShape(1000, 16, 4, Rule.SGD, ("table_wise",), 1)] * 8
+    tables = [TableShape(1000, 16, 4, 0, ("table_wise",), 1)] * 8
     assert sorted(rank for _, rank in search(tables, gpus(4), 1 << 30)) == [0, 0, 1, 1, 2, 2, 3, 3]
+
+
+@pytest.mark.parametrize("state", [0, 4, 64, 128], ids=["SGD", "row-wise Adagrad", "Adagrad", "Adam"])
+def test_the_optimizers_state_counts_towards_the_capacity(state):
+    tables, size = [TableShape(10**7, 16, 4, state, ("table_wise",), 1)], 10**7 * (64 + state)
+    assert search(tables, gpus(2), int(1.02 * size)) == [("table_wise", 0)]
+    assert search(tables, gpus(2), int(0.98 * size)) is None
