@@ -36,7 +36,7 @@ from lightning_rec.strategies.checkpoints.stored import StoredTensor, rebuild
 Checkpoint = dict[str, Any]
 T = TypeVar("T")
 
-_ATTEMPTS = 5
+_ATTEMPTS = 20
 _MOST_HELD = 512
 """Open files, well under the usual limit of 1,024 a process."""
 
@@ -207,14 +207,18 @@ def load(path: Location, ranks: Ranks, weights_only: bool | None) -> Checkpoint:
             return None
         return found
 
+    seen: list[Hashable] = []
     for _ in range(_ATTEMPTS):
         found = on_each(ranks, attempt)
-        if len(set(ranks.gather(found and found.identity))) == 1 and found:
+        before, seen = seen, ranks.gather(found and found.identity)
+        if found and len(set(seen)) == 1:
             break
+        if seen == before and None not in seen:
+            raise OSError(f"The ranks see different checkpoints at {path}. Give a path that all nodes share.")
     else:
         raise OSError(
-            f"The checkpoint {path} was replaced during each of {_ATTEMPTS} attempts to load it, or the ranks see "
-            "different checkpoints there. Load one that all nodes share, and that no run saves over."
+            f"The checkpoint {path} was replaced during each of {_ATTEMPTS} attempts to load it. Load one that no "
+            "run saves over."
         )
     checkpoint = on_each(ranks, lambda: found.open(weights_only))
     if KEY in checkpoint:

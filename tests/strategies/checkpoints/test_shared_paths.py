@@ -156,7 +156,7 @@ def test_a_checkpoints_files_are_closed_with_its_last_tensor(copied):
 
 def test_ranks_that_see_different_checkpoints_at_one_path_are_refused(saved):
     def resume():
-        with pytest.raises(OSError, match="the ranks see different checkpoints"):
+        with pytest.raises(OSError, match="The ranks see different checkpoints"):
             train(Toy(adagrad), 2, resume=saved[adagrad].with_name(f"step={5 + 5 * this_rank()}.ckpt"))
 
     run(resume)
