@@ -1,6 +1,6 @@
 """Measures each rank's memory while it builds, saves and loads one large table, and over a long run.
 
-python -m tests.strategies.checkpoints.memory --table-mib 2048
+python -m tests.strategies.checkpoints.memory --table-mib 512
 python -m tests.strategies.checkpoints.memory --steps 5000
 """
 

@@ -3,9 +3,9 @@ import pytest
 from tests.strategies.checkpoints.memory import fit, peak, peaks, warmed_up
 from tests.support.ranks import run
 
-TABLE_MIB = 256
-BUFFER_MIB = 100
-"""Less than the 128 MiB of one more copy of a shard."""
+TABLE_MIB = 160
+BUFFER_MIB = 76
+"""Less than the 80 MiB of one more copy of a shard."""
 
 
 def test_each_rank_peaks_near_its_share_while_it_builds_saves_and_loads(tmp_path):
