@@ -4,18 +4,15 @@ import os
 from collections import deque
 from collections.abc import Callable
 from contextlib import ExitStack
-from inspect import signature
 from typing import Any, Literal
 
 from lightning.pytorch import Callback, LightningModule, Trainer
-from lightning.pytorch.strategies import DDPStrategy, SingleDeviceStrategy
 from lightning.pytorch.utilities import rank_zero_info, rank_zero_warn
-from torch import Tensor, nn
-from torch.optim import LBFGS, Optimizer
+from torch.optim import Optimizer
 from typing_extensions import override
 
 from lightning_rec._common.ranks import Ranks
-from lightning_rec.callbacks._baseline import record, report
+from lightning_rec.callbacks._baseline import record, refusals, report
 from lightning_rec.callbacks._baseline.checks import Tolerances, tolerances_of
 from lightning_rec.callbacks._baseline.reference import ReferenceModel
 from lightning_rec.callbacks._baseline.report import StepResult
@@ -23,8 +20,6 @@ from lightning_rec.callbacks._baseline.step import ComparedStep
 from lightning_rec.callbacks._baseline.tables import row_tables
 from lightning_rec.callbacks._patching import Around
 from lightning_rec.callbacks.compile_model import CompileModel
-from lightning_rec.optim.split import parts_of
-from lightning_rec.strategies.lookup.modules import attachment_of
 from lightning_rec.strategies.pipeline.loops import is_new_training_batch
 
 
@@ -98,13 +93,13 @@ class BaselineComparison(Callback):
     @override
     def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
         if stage == "fit":
-            _refuse_unfit_loop(trainer, pl_module)
+            refusals.refuse_unfit_loop(trainer, pl_module)
             self._recorded = {} if self._compare_with is None else record.load(self._compare_with)
 
     @override
     def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        _refuse_unfit_optimizers(trainer)
-        _refuse_unfit_sharing(pl_module, self._share)
+        refusals.refuse_unfit_optimizers(trainer)
+        refusals.refuse_unfit_sharing(pl_module, self._share)
         strategy, optimizer = trainer.strategy, trainer.optimizers[0]
         self._ranks = Ranks(strategy.root_device, trainer.global_rank, trainer.world_size)
         self._tables = row_tables(pl_module, strategy, trainer.optimizers, self._ranks, self._copy_bytes)
@@ -240,54 +235,3 @@ class BaselineComparison(Callback):
         self._installed.close()
         self._active, self._step = False, None
         self._tables, self._loaded, self._passed_over = [], deque(), []
-
-
-def _refuse_unfit_loop(trainer: Trainer, model: LightningModule) -> None:
-    if not model.automatic_optimization:
-        raise ValueError(
-            "BaselineComparison cannot follow manual optimization, because its reference model's step would drive the "
-            "run's own optimizers. Compare a version of the model with automatic optimization, or remove "
-            "the callback."
-        )
-    if "dataloader_iter" in signature(model.training_step).parameters:
-        raise ValueError(
-            "BaselineComparison cannot repeat a `training_step` that takes `dataloader_iter`, because its "
-            "reference would use up batches. Take `batch` instead, or remove the callback."
-        )
-    # DeepSpeed's strategy is a DDPStrategy too, and the only one that accumulates gradients itself.
-    strategy = trainer.strategy
-    if not isinstance(strategy, SingleDeviceStrategy | DDPStrategy) or strategy.handles_gradient_accumulation:
-        raise ValueError(
-            f"BaselineComparison needs the dense layers whole on each rank, which {type(strategy).__name__} "
-            "does not keep. Use 'rec_sharded', 'ddp' or one device, or remove the callback."
-        )
-
-
-def _refuse_unfit_optimizers(trainer: Trainer) -> None:
-    if any(hasattr(weight, "_in_backward_optimizers") for weight in trainer.lightning_module.parameters()):
-        raise ValueError(
-            "BaselineComparison cannot follow `apply_optimizer_in_backward` under this strategy. Use "
-            "'rec_sharded', or give those parameters to the optimizer in configure_optimizers()."
-        )
-    for optimizer in parts_of(trainer.optimizers):
-        wraps = any(isinstance(value, Optimizer) for value in vars(optimizer).values())
-        if wraps or isinstance(optimizer, LBFGS):
-            cause = "wraps another optimizer" if wraps else "evaluates the loss many times a step"
-            raise ValueError(
-                f"BaselineComparison cannot copy the step of {type(optimizer).__name__}, which {cause}. "
-                "Compare with a plain optimizer, or remove the callback."
-            )
-
-
-def _refuse_unfit_sharing(model: LightningModule, names: list[str]) -> None:
-    for name in names:
-        if not hasattr(model, name):
-            raise ValueError(f"`share` names '{name}', but {type(model).__name__} has no such attribute.")
-        value = getattr(model, name)
-        parts = list(value.modules()) if isinstance(value, nn.Module) else []
-        weights = value.parameters() if parts else [value] if isinstance(value, Tensor) else []
-        if any(weight.requires_grad for weight in weights) or any(map(attachment_of, parts)):
-            raise ValueError(
-                f"`share` names '{name}', which holds trainable weights or a fused table, so the reference model would "
-                "disturb the run. Take it out of `share`."
-            )
