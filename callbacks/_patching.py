@@ -1,4 +1,8 @@
-"""Puts code around methods of single objects, where Lightning has no hook, and takes it away again."""
+"""Puts code around methods of single objects, and takes it away again.
+
+Lightning gives a callback no hook around ``training_step``, and none for a batch that is fetched ahead. The nearest,
+``on_train_batch_start``, comes before the model's own and before later callbacks', which may change model and batch.
+"""
 
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager

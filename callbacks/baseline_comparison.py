@@ -1,26 +1,27 @@
 """Checks a run against plain PyTorch, step by step."""
 
 import os
-from collections import deque
 from collections.abc import Callable
 from contextlib import ExitStack
 from typing import Any, Literal
 
 from lightning.pytorch import Callback, LightningModule, Trainer
 from lightning.pytorch.utilities import rank_zero_info, rank_zero_warn
+from torch import Tensor
 from torch.optim import Optimizer
 from typing_extensions import override
 
 from lightning_rec._common.ranks import Ranks
 from lightning_rec.callbacks._baseline import record, refusals, report
+from lightning_rec.callbacks._baseline.batches import LoadedBatches
 from lightning_rec.callbacks._baseline.checks import Tolerances, tolerances_of
-from lightning_rec.callbacks._baseline.reference import ReferenceModel
+from lightning_rec.callbacks._baseline.reference import ReferenceModel, overrides
 from lightning_rec.callbacks._baseline.report import StepResult
 from lightning_rec.callbacks._baseline.step import ComparedStep
 from lightning_rec.callbacks._baseline.tables import row_tables
 from lightning_rec.callbacks._patching import Around
 from lightning_rec.callbacks.compile_model import CompileModel
-from lightning_rec.strategies.pipeline.loops import is_new_training_batch
+from lightning_rec.strategies import RecShardedStrategy
 
 
 class BaselineComparison(Callback):
@@ -108,21 +109,17 @@ class BaselineComparison(Callback):
         self._compiler = next((c for c in getattr(trainer, "callbacks", ()) if isinstance(c, CompileModel)), None)
         self._results: list[StepResult] = []
         self._entries: dict[int, record.Entry] = {}
-        self._loaded: deque[Any] = deque()
+        self._loaded = LoadedBatches(trainer, self._may_compare_soon)
         self._begun = -1
         self.report, self._active = None, True
-
-        def transfer(to_device: Callable[..., Any], batch: Any, *args: Any, **kwargs: Any) -> Any:
-            fresh, moved = is_new_training_batch(trainer, batch), to_device(batch, *args, **kwargs)
-            if fresh and moved is not None:
-                self._loaded.append(moved)
-            return moved
 
         def after_update(*_: Any) -> None:
             if self._step is not None:
                 self._step.compare(optimizer)
 
-        self._installed.callback(Around(strategy, "batch_to_device", transfer).remove)
+        if isinstance(strategy, RecShardedStrategy):
+            self._installed.callback(Around(strategy, "batch_to_device", self._loaded.transfer).remove)
+        self._installed.callback(self._loaded.clear)
         self._installed.callback(Around(strategy, "training_step", self._training_step).remove)
         self._installed.callback(optimizer.register_step_post_hook(after_update).remove)
 
@@ -135,9 +132,6 @@ class BaselineComparison(Callback):
     def on_train_batch_start(self, trainer: Trainer, pl_module: LightningModule, batch: Any, batch_idx: int) -> None:
         if not self._active:
             return
-        self._passed_over = []
-        while self._loaded and (oldest := self._loaded.popleft()) is not batch:
-            self._passed_over.append(oldest)
         # An epoch that ends early can leave gradients behind, which Lightning drops at the next batch.
         if trainer.global_step != self._begun or batch_idx % trainer.accumulate_grad_batches == 0:
             self._begun, self._step = trainer.global_step, None
@@ -147,6 +141,16 @@ class BaselineComparison(Callback):
                 self._step = ComparedStep(trainer.global_step, reference, self._tolerances, recording)
         if self._step is not None:
             self._step.stopwatch.switch(True)
+
+    @override
+    def on_before_backward(self, trainer: Trainer, pl_module: LightningModule, loss: Tensor) -> None:
+        if self._step is not None:
+            self._step.before_backward(loss)
+
+    @override
+    def on_after_backward(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        if self._step is not None:
+            self._step.after_backward()
 
     @override
     def on_before_optimizer_step(self, trainer: Trainer, pl_module: LightningModule, optimizer: Optimizer) -> None:
@@ -163,7 +167,7 @@ class BaselineComparison(Callback):
             return
         # If the optimizer has not stepped, only the model's own `optimizer_step` or the loss scaler may be
         # the cause.
-        if not step.predicted and type(pl_module).optimizer_step is LightningModule.optimizer_step:
+        if not step.predicted and not overrides(pl_module, "optimizer_step"):
             step.predict(trainer.optimizers[0])
         step.compare(trainer.optimizers[0])
         result, self._entries[step.number] = step.finish(self._recorded.get(step.number))
@@ -181,17 +185,22 @@ class BaselineComparison(Callback):
 
     @property
     def _compiling(self) -> bool:
-        return self._compiler is not None and self._compiler._due
+        return self._compiler is not None and not self._compiler._eager_batches_left
 
     @property
     def _awaits_compiled_steps(self) -> bool:
         compared = sum(result.compiled for result in self._results)
         return self._compiler is not None and compared < self._steps_after_compile
 
+    def _may_compare_soon(self) -> bool:
+        # The pipeline holds the present batch and the next.
+        near_compiling = self._compiler is not None and self._compiler._eager_batches_left <= 2
+        return len(self._results) < self._steps or near_compiling
+
     def _training_step(self, run: Callable[..., Any], *args: Any) -> Any:
         if self._step is None:
             return run(*args)
-        return self._step.training_step(run, args, self._passed_over, self._compiling)
+        return self._step.training_step(run, args, self._loaded.missed, self._compiling)
 
     def _conclude_step(self, trainer: Trainer, result: StepResult) -> None:
         first_mismatch = result.failures and not any(earlier.failures for earlier in self._results)
@@ -234,4 +243,4 @@ class BaselineComparison(Callback):
     def _uninstall(self) -> None:
         self._installed.close()
         self._active, self._step = False, None
-        self._tables, self._loaded, self._passed_over = [], deque(), []
+        self._tables = []

@@ -79,9 +79,9 @@ class CompileModel(Callback):
         self._installed = ExitStack()
 
     @property
-    def _due(self) -> bool:
-        """Whether the present batch, or between batches the next, is compiled."""
-        return self._batches >= self._compile_on_step
+    def _eager_batches_left(self) -> int:
+        """Including the present one, if a batch is running."""
+        return max(self._compile_on_step - self._batches, 0)
 
     @override
     def on_fit_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
@@ -90,7 +90,7 @@ class CompileModel(Callback):
 
         def step(strategy_step: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
             nonlocal compiled_step
-            if not self._due:
+            if self._eager_batches_left:
                 return strategy_step(*args, **kwargs)
             compiled_step = compiled_step or self._compile(pl_module)
             with replaced([(pl_module, "training_step", compiled_step)]):
@@ -115,7 +115,7 @@ class CompileModel(Callback):
     def on_train_batch_end(self, trainer: Trainer, pl_module: LightningModule, *args: Any, **kwargs: Any) -> None:
         if self._batches == self._compile_on_step and self._post_compile_fn is not None:
             self._post_compile_fn(pl_module)
-        if self._due:
+        if not self._eager_batches_left:
             self._compilation.end_step()
         self._batches += 1
 

@@ -1,18 +1,19 @@
 """Measures how far the run is from the reference model, and says how far it may be."""
 
 import math
-from collections.abc import Iterable, Iterator
-from typing import NamedTuple
+from collections.abc import Iterable, Iterator, Mapping
+from typing import Any, NamedTuple
 
 import torch
 from lightning.pytorch import LightningModule
 from torch import Tensor
 
-from lightning_rec.callbacks._baseline.prediction import Expected
+from lightning_rec.callbacks._baseline.prediction import Expected, Prediction, Slot, as_number, is_number
 from lightning_rec.callbacks._baseline.reference import Outputs
 from lightning_rec.callbacks._baseline.tables import RowTable
 
 _ENOUGH_FOR_A_MEAN = 100
+_NEGLIGIBLE_MOVE = 1e-6
 
 
 class Check(NamedTuple):
@@ -37,7 +38,7 @@ class Tolerances(NamedTuple):
 
 _TOLERANCES = {
     torch.float64: Tolerances(1e-9, 1e-6),
-    torch.float32: Tolerances(1e-4, 5e-2),
+    torch.float32: Tolerances(1e-4, 2e-2),
     torch.float16: Tolerances(5e-3, 0.15),
     torch.bfloat16: Tolerances(4e-2, 0.4),
 }
@@ -82,6 +83,45 @@ def allowance(expected: Expected, storage: torch.dtype) -> Tensor:
     info = torch.finfo(storage)
     largest = torch.maximum(expected.before.abs(), expected.after.abs()).double()
     return 2 * info.eps * _finite(largest).clamp(min=info.tiny)
+
+
+def check_slot(
+    slot: Slot, weight: Tensor, state: Mapping[str, Any], prediction: Prediction, tolerance: float
+) -> Iterator[Check]:
+    """A parameter and its optimizer state, as the run's step left them."""
+    name, expected = f"'{slot.name}'", prediction.expected[slot.name, None]
+    if slot.table is not None and not slot.table.lazy and len(weight):
+        # The fused update passes over rows that have been idle so long that their move is lost beside any other.
+        slack = _NEGLIGIBLE_MOVE * _finite(expected.after - expected.before).abs().max()
+        expected = Expected(expected.before, expected.after, expected.low - slack, expected.high + slack)
+    yield from _check_rows("", slot, weight, expected, slot.source.dtype, tolerance)
+    names = prediction.state_names.get(slot.name, state.keys())
+    # A fused table gets its state before torch would make it.
+    extra = set() if slot.table and slot.table.fused else state.keys() - names
+    yield from (Check(f"'{key}' of {name} (missing)", math.inf, tolerance) for key in sorted(names - state.keys()))
+    yield from (Check(f"'{key}' of {name} (unexpected)", math.inf, tolerance) for key in sorted(extra))
+    for key, value in state.items():
+        if (slot.name, key) not in prediction.expected:
+            continue
+        expected = prediction.expected[slot.name, key]
+        if is_number(value):
+            # A count is exact, however large.
+            rounded = key != "step" and isinstance(value, Tensor) and value.is_floating_point()
+            storage = value.dtype if rounded else torch.float64
+            yield from check_update(f"'{key}' of {name}", as_number(value), expected, storage, tolerance)
+        else:
+            yield from _check_rows(f"'{key}' of ", slot, value, expected, value.dtype, tolerance)
+
+
+def _check_rows(
+    prefix: str, slot: Slot, actual: Tensor, expected: Expected, storage: torch.dtype, tolerance: float
+) -> Iterator[Check]:
+    """Idle rows get a check of their own, since they are few among those held, and may move far less."""
+    if slot.held is None:
+        yield from check_update(f"{prefix}'{slot.name}'", actual, expected, storage, tolerance)
+        return
+    for kind, rows in ("rows", slot.held.looked_up), ("idle rows", ~slot.held.looked_up):
+        yield from check_update(f"{prefix}{kind} of '{slot.name}'", actual[rows], expected[rows], storage, tolerance)
 
 
 def check_update(

@@ -1,54 +1,22 @@
 """Copies a model, a batch or an optimizer so that nothing done with the copy reaches the run."""
 
 import copy
-import random
 from collections import OrderedDict
-from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from collections.abc import Mapping, Sequence
 from typing import Any, TypeVar, cast
 
-import numpy as np
-import torch
-from lightning.pytorch import LightningModule, Trainer
-from lightning.pytorch.loggers.logger import DummyLogger
+from lightning.pytorch import LightningModule
+from lightning.pytorch.loggers.logger import DummyLogger, Logger
 from torch import Tensor, nn
+from torch.nn.parameter import is_lazy
 from torch.optim import Optimizer
 from torch.overrides import TorchFunctionMode
 
-from lightning_rec.optim.split import JoinedOptimizer
+from lightning_rec.callbacks._baseline.isolation import isolated
+from lightning_rec.optim.split import JoinedOptimizer, parts_of
 from lightning_rec.strategies.lookup.modules import attachment_of
 
 T = TypeVar("T")
-
-
-class RandomState:
-    """The global generators of Python, NumPy and torch, as they were when this was made."""
-
-    def __init__(self, device: torch.device) -> None:
-        self._device = device
-        self._python, self._numpy, self._cpu = random.getstate(), np.random.get_state(), torch.get_rng_state()
-        self._accelerator = None if device.type == "cpu" else torch.get_device_module(device).get_rng_state(device)
-
-    def torch_matches(self, other: "RandomState") -> bool:
-        pairs = (self._cpu, other._cpu), (self._accelerator, other._accelerator)
-        return all(ours is None or theirs is None or torch.equal(ours, theirs) for ours, theirs in pairs)
-
-    @contextmanager
-    def replayed(self) -> Iterator[None]:
-        """Draw from this state within the block, and go on afterwards as if nothing had been drawn."""
-        present = RandomState(self._device)
-        self._apply()
-        try:
-            yield
-        finally:
-            present._apply()
-
-    def _apply(self) -> None:
-        random.setstate(self._python)
-        np.random.set_state(self._numpy)
-        torch.set_rng_state(self._cpu)
-        if self._accelerator is not None:
-            torch.get_device_module(self._device).set_rng_state(self._accelerator, self._device)
 
 
 class _ClonedTensors(TorchFunctionMode):
@@ -61,30 +29,39 @@ class _ClonedTensors(TorchFunctionMode):
 
 
 def copy_of(value: T, memo: dict[int, Any] | None = None) -> T:
+    if value is None or isinstance(value, int | float | str):
+        return value
     with _ClonedTensors():
         return copy.deepcopy(value, memo)
 
 
-class _QuietTrainer:
-    """The Trainer as the reference model sees it. What it assigns stays here, and what it logs goes nowhere."""
+class _MuteLogger(DummyLogger):
+    def __init__(self, original: Logger) -> None:
+        super().__init__()
+        self._original = original
 
-    def __init__(self, trainer: Trainer) -> None:
-        self._trainer = trainer
-        self.loggers = [DummyLogger() for _ in trainer.loggers]
-        self.logger = self.loggers[0] if self.loggers else None
-
-    def __getattr__(self, name: str) -> Any:
-        return getattr(self._trainer, name)
+    @property
+    def save_dir(self) -> str | None:
+        return self._original.log_dir or self._original.save_dir
 
 
-def plain_copy(model: LightningModule, weights: Mapping[Tensor, Tensor], shared: Sequence[Any]) -> LightningModule:
+def plain_copy(
+    model: LightningModule, weights: Mapping[Tensor, Tensor], shared: Sequence[Any], memo: dict[int, Any]
+) -> LightningModule:
     """The model as it would be unsharded and uncompiled, with the given parameters in place of its own."""
-    trainer = model.trainer
-    kept = [*shared, getattr(trainer, "datamodule", None), *trainer.loggers, *trainer.optimizers]
-    kept += [getattr(module, "process_group", None) for module in model.modules()]
-    memo: dict[int, Any] = {id(value): value for value in kept}
+    trainer: Any = model.trainer
+    kept = [*shared, *(getattr(module, "process_group", None) for module in model.modules())]
+    memo |= {id(value): value for value in kept}
     memo |= {id(ours): theirs for ours, theirs in weights.items()}
-    quiet = memo[id(trainer)] = _QuietTrainer(trainer)
+    memo |= {id(buffer): _unmade(buffer) for buffer in model.buffers() if is_lazy(buffer)}
+    memo |= {id(logger): _MuteLogger(logger) for logger in trainer.loggers}
+    # The model may hold any of these itself, as it does through the partials that LightningCLI gives it.
+    parts = [trainer, trainer.strategy, trainer.precision_plugin, trainer.profiler, trainer.datamodule]
+    parts += [*trainer.callbacks, *trainer.optimizers, *parts_of(trainer.optimizers)]
+    for part in [*parts, *(config.scheduler for config in trainer.lr_scheduler_configs)]:
+        if not isinstance(part, nn.Module):
+            isolated(part, memo)
+    memo[id(trainer)].save_checkpoint = _ignore
     sharded = {module: found for module in model.modules() if (found := attachment_of(module))}
     for module, attachment in sharded.items():
         memo[id(module)] = object.__new__(attachment.plain_class)
@@ -98,7 +75,7 @@ def plain_copy(model: LightningModule, weights: Mapping[Tensor, Tensor], shared:
             f"BaselineComparison cannot copy the model for its reference model: {error}. Name the attribute that holds "
             "this in `share`, and the reference model will use the model's own."
         ) from error
-    reference.trainer = cast(Trainer, quiet)
+    reference.trainer = memo[id(trainer)]
     attributes = vars(reference)
     # `torch.compile(model)` leaves methods on the instance, which are bound to the run's model.
     for name in [name for name, value in attributes.items() if hasattr(type(reference), name) and _is_compiled(value)]:
@@ -115,7 +92,15 @@ def _ignore(*args: Any, **kwargs: Any) -> None:
     pass
 
 
+def _unmade(tensor: T) -> T:
+    """For a lazy layer. The reference model gives it the same values, since it draws the same random numbers."""
+    lazy: Any = tensor
+    return cast(T, type(lazy)(lazy.requires_grad, lazy.device, lazy.dtype))
+
+
 def copy_of_parameter(weight: nn.Parameter) -> nn.Parameter:
+    if is_lazy(weight):
+        return _unmade(weight)
     reference = nn.Parameter(weight.detach().clone(), weight.requires_grad)
     vars(reference).update(vars(weight))
     for hook in (weight._backward_hooks or {}).values() if weight.requires_grad else ():

@@ -8,13 +8,13 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.nn.parameter import is_lazy
 from torch.optim import SGD, Adagrad, Adam, Optimizer
 
-from lightning_rec.callbacks._baseline.copying import RandomState, copy_of, plain_optimizer
+from lightning_rec.callbacks._baseline.copying import copy_of, plain_optimizer
 from lightning_rec.callbacks._baseline.reference import ReferenceModel
-from lightning_rec.callbacks._baseline.tables import RowTable
+from lightning_rec.callbacks._baseline.tables import Held, RowTable
 from lightning_rec.optim.split import parts_of
-from lightning_rec.strategies.fused_optim.updates import steps_taken
 
 Error = Callable[[Tensor, float], Tensor]
 
@@ -35,41 +35,45 @@ class Expected:
     low: Tensor
     high: Tensor
 
+    def __getitem__(self, rows: Tensor) -> "Expected":
+        return Expected(self.before[rows], self.after[rows], self.low[rows], self.high[rows])
+
 
 @dataclass
 class Slot:
-    """A parameter of the run with the reference model's copy, which for a `RowTable` has only the rows in ``ids``."""
+    """A parameter of the run with the reference model's copy, which for a `RowTable` has only the rows held."""
 
     name: str
     source: Tensor
     weight: Tensor
     table: RowTable | None = None
-    ids: Tensor | None = None
-    looked_up: Tensor | None = None
+    held: Held | None = None
 
     def read(self, state: Tensor | None = None) -> Tensor:
         """The run's present values, or those of one of its state tensors. Collective."""
-        if self.table is None or self.ids is None:
+        if self.table is None or self.held is None:
             return self.source.detach() if state is None else state
-        return self.table.read(self.ids, state)
+        return self.table.read(self.held.ids, state)
 
     def read_state(self, optimizer: Optimizer) -> dict[str, Any]:
-        state = optimizer.state.get(self.source, {})
-        return {key: self.read(value) if _is_array(value) else value for key, value in sorted(state.items())}
+        entries = sorted(entry for entry in optimizer.state.get(self.source, {}).items() if entry[1] is not None)
+        return {key: self.read(value) if _is_array(value) else value for key, value in entries}
 
 
 class Prediction:
     """Made after the run's backward and before its update. Collective."""
 
-    def __init__(self, reference: ReferenceModel, optimizer: Optimizer, gradient_error: float) -> None:
+    def __init__(self, reference: ReferenceModel, optimizer: Optimizer, gradient_error: float, recording: bool) -> None:
         self._reference, self._optimizer = reference, optimizer
-        self.slots = [*self._dense_slots(), *map(self._table_slot, reference.tables)]
+        self.slots = [*self._dense_slots(), *(self._table_slot(table, recording) for table in reference.tables)]
+        self.state_names: dict[str, set[str]] = {}
+        """What each parameter's state should hold. Empty if the loss scaler skips the step."""
         self._states = {slot.source: slot.read_state(optimizer) for slot in self.slots}
         for slot in self.slots:
             if slot.weight.grad is not None:
                 slot.weight.grad.div_(reference.ranks.size * (reference.loss_scale or 1.0))
         unclipped = {slot.name: _typical_size(slot) for slot in self.slots}
-        with RandomState(reference.ranks.device).replayed(), reference.isolated():
+        with reference.isolated():
             with reference.stopwatch.switched(True):
                 self._settings = self._finish_gradients()
             results = self._step(None, {})
@@ -88,7 +92,7 @@ class Prediction:
         slots = [
             Slot(name, source, reference.weights[source])
             for name, source in reference.run_model.named_parameters()
-            if source in reference.weights and source not in by_rows
+            if source in reference.weights and source not in by_rows and not is_lazy(source)
         ]
         everyones = reference.ranks.gather([slot.weight.grad is not None for slot in slots])
         for slot, *has_gradient in zip(slots, *everyones, strict=True):
@@ -98,12 +102,12 @@ class Prediction:
                     slot.weight.grad = reference.ranks.sum(torch.zeros_like(slot.weight) if grad is None else grad)
             yield slot
 
-    def _table_slot(self, table: RowTable) -> Slot:
-        ids, looked_up, gradient = table.take_gradient()
-        weight = nn.Parameter(table.read(ids), table.module.weight.requires_grad)
+    def _table_slot(self, table: RowTable, recording: bool) -> Slot:
+        held, gradient = table.take_gradient(recording)
+        weight = nn.Parameter(table.read(held.ids), table.module.weight.requires_grad)
         weight.grad = gradient
         self._reference.model.get_submodule(table.name).weight = weight
-        return Slot(f"{table.name}.weight", table.module.weight, weight, table, ids, looked_up)
+        return Slot(f"{table.name}.weight", table.module.weight, weight, table, held)
 
     def _finish_gradients(self) -> Optimizer | None:
         """Clip, through the model's own hooks. Returns None if the scaler would skip the step."""
@@ -113,7 +117,10 @@ class Prediction:
         # A parameter of a shared module has no copy, and no gradient either.
         others = {p: nn.Parameter(torch.empty(0)) for group in self._optimizer.param_groups for p in group["params"]}
         optimizer = plain_optimizer(self._optimizer, others | weights, defaultdict(dict))
-        model.trainer.optimizers = [optimizer]
+        # Schedulers and `self.optimizers()` lead to the Trainer's copy, and what they set must reach this one.
+        known = model.trainer.optimizers[0]
+        for theirs, ours in zip([known, *parts_of([known])], [optimizer, *parts_of([optimizer])], strict=True):
+            theirs.param_groups = ours.param_groups
         overflow = reference.loss_scale is not None and not all(_values(grad).isfinite().all() for grad in grads)
         model.on_after_backward()
         model.on_before_optimizer_step(optimizer)
@@ -139,15 +146,22 @@ class Prediction:
         state: dict[Tensor, Any] = defaultdict(dict)
         for slot in self.slots:
             weights[slot.weight].grad = _gradient(slot, error, spread.get(slot.name, 0.0))
-            state[weights[slot.weight]] = copy_of(self._states[slot.source])
+            state[weights[slot.weight]] = {
+                key: value.clone() if isinstance(value, Tensor) else copy_of(value)
+                for key, value in self._states[slot.source].items()
+            }
         if self._settings is not None:
             others = {p: p for group in self._settings.param_groups for p in group["params"]}
             optimizer = plain_optimizer(self._settings, others | weights, state)
-            tables = {weights[slot.weight]: slot for slot in self.slots if slot.table and slot.table.lazy}
+            tables = {weights[slot.weight]: slot.table for slot in self.slots if slot.table}
             for part in parts_of([optimizer]):
                 _follow_the_rule_of_rows(part, tables)
             with self._reference.stopwatch.switched(error is None):
                 optimizer.step()
+            self.state_names = {
+                slot.name: {key for key, value in state[weights[slot.weight]].items() if value is not None}
+                for slot in self.slots
+            }
         results: dict[tuple[str, str | None], tuple[Tensor, Tensor]] = {}
         for slot in self.slots:
             weight, old = weights[slot.weight], self._states[slot.source]
@@ -158,10 +172,12 @@ class Prediction:
                         old[key].to_dense().clone() if _is_array(old.get(key)) else torch.zeros_like(after.to_dense())
                     )
                     results[slot.name, key] = _kept(slot, before, after.to_dense())
+                elif is_number(after):
+                    results[slot.name, key] = as_number(old.get(key, 0)), as_number(after)
         return results
 
 
-def _follow_the_rule_of_rows(optimizer: Optimizer, tables: Mapping[Tensor, Slot]) -> None:
+def _follow_the_rule_of_rows(optimizer: Optimizer, tables: Mapping[Tensor, RowTable]) -> None:
     """Give each table that is updated by rows a group of its own, and set it up as the run's rule demands."""
     groups = []
     for group in optimizer.param_groups:
@@ -170,12 +186,15 @@ def _follow_the_rule_of_rows(optimizer: Optimizer, tables: Mapping[Tensor, Slot]
             state, own = optimizer.state[weight], {**group, "params": [weight]}
             groups.append(own)
             own.update({name: False for name in ("foreach", "fused", "capturable") if name in own})
-            taken = steps_taken(state)
-            if isinstance(optimizer, Adam):
+            taken = int(state.get("step", 0))
+            if isinstance(optimizer, Adam) and tables[weight].lazy:
                 # SparseAdam adds eps before the bias correction, and Adam after it.
                 own["eps"] = group["eps"] / math.sqrt(1 - float(group["betas"][1]) ** (taken + 1))
-            elif isinstance(optimizer, SGD) and not taken:
-                state.pop("momentum_buffer", None)
+            elif isinstance(optimizer, SGD) and "step" in state:
+                # A fused table has its buffer from the start, and so counts its steps, which torch's SGD does not.
+                state["step"] = state["step"] + 1
+                if not taken:
+                    state.pop("momentum_buffer", None)
             elif isinstance(optimizer, Adagrad) and not state:
                 state.update(step=torch.tensor(0.0), sum=torch.full_like(weight, group["initial_accumulator_value"]))
             elif isinstance(optimizer, torch.optim.SparseAdam):
@@ -184,9 +203,9 @@ def _follow_the_rule_of_rows(optimizer: Optimizer, tables: Mapping[Tensor, Slot]
 
 
 def _kept(slot: Slot, before: Tensor, after: Tensor) -> tuple[Tensor, Tensor]:
-    if slot.table is None or slot.looked_up is None or not slot.table.lazy:
+    if slot.table is None or slot.held is None or not slot.table.lazy:
         return before, after
-    return before, after.where(slot.looked_up[:, None], before)
+    return before, after.where(slot.held.looked_up[:, None], before)
 
 
 def _gradient(slot: Slot, error: Error | None, size: float) -> Tensor | None:
@@ -197,7 +216,7 @@ def _gradient(slot: Slot, error: Error | None, size: float) -> Tensor | None:
         grad = grad.coalesce().clone()
         grad.values().copy_(error(grad.values(), size))
         return grad
-    return error(grad, size) if slot.looked_up is None else error(grad, size).where(slot.looked_up[:, None], grad)
+    return error(grad, size) if slot.held is None else error(grad, size).where(slot.held.looked_up[:, None], grad)
 
 
 def _typical_size(slot: Slot) -> float:
@@ -211,6 +230,15 @@ def _typical_size(slot: Slot) -> float:
 
 def _values(grad: Tensor) -> Tensor:
     return grad.coalesce().values() if grad.is_sparse else grad
+
+
+def is_number(value: Any) -> bool:
+    """Such as a step count, or the state of a parameter that has no dimensions."""
+    return isinstance(value, int | float) or (isinstance(value, Tensor) and not value.dim() and not value.is_complex())
+
+
+def as_number(value: Any) -> Tensor:
+    return torch.tensor(float(value), dtype=torch.float64, device="cpu")
 
 
 def _is_array(value: Any) -> bool:

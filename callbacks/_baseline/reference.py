@@ -9,17 +9,19 @@ from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from functools import partial
-from typing import Any
+from typing import Any, cast
 
 import torch
 from lightning.pytorch import LightningModule
 from torch import Tensor, nn
 from torch.nn.modules.module import register_module_forward_pre_hook
+from torch.nn.parameter import is_lazy
 from torchmetrics import Metric, MetricCollection
 
 from lightning_rec._common.ranks import Ranks
-from lightning_rec.callbacks._baseline.copying import RandomState, copy_of, copy_of_parameter, plain_copy
-from lightning_rec.callbacks._baseline.tables import RowTable
+from lightning_rec.callbacks._baseline.copying import copy_of, copy_of_parameter, plain_copy
+from lightning_rec.callbacks._baseline.generators import RandomState, generators_in_reach
+from lightning_rec.callbacks._baseline.tables import RowTable, WithheldWeight, serve_rows
 
 Outputs = dict[str, list[Tensor]]
 
@@ -49,7 +51,7 @@ class Stopwatch:
 
 
 class ReferenceModel:
-    """For each batch: `take` before the run's step, and `run` after it, before the weights change."""
+    """For each batch, call `forward` before the run's step, and `backward` after the run's. Both are collective."""
 
     model: LightningModule
 
@@ -59,7 +61,7 @@ class ReferenceModel:
         shared = {part for value in self._shared() if isinstance(value, nn.Module) for part in value.modules()}
         self._private_modules = set(run.modules()) - shared
         self.tables = [table for table in tables if table.module not in shared]
-        self.weights: dict[Tensor, Tensor] = {table.module.weight: table.stand_in() for table in self.tables}
+        self.weights: dict[Tensor, Tensor] = {table.module.weight: table.begin_step() for table in self.tables}
         """By the run's parameter. They last for the whole optimizer step, and gather its gradients."""
         for module in self._private_modules:
             for weight in module.parameters(recurse=False):
@@ -67,32 +69,52 @@ class ReferenceModel:
                     self.weights[weight] = copy_of_parameter(weight)
         scaler = getattr(run.trainer.precision_plugin, "scaler", None)
         self.loss_scale: float | None = scaler.get_scale() if scaler is not None and scaler.is_enabled() else None
-        self.draws_alike = True
+        owners = [*run.modules(), getattr(run.trainer, "datamodule", None)]
+        functions = [value for module in run.modules() for value in vars(module).values() if callable(value)]
+        self._generators = generators_in_reach([*map(type, owners), *functions, *self._shared()])
+        self._loss: Tensor | None = None
+        self._memo: dict[int, Any] = {}
 
     def _shared(self) -> list[Any]:
         return [getattr(self.run_model, name) for name in self._share]
 
-    def copy_model(self) -> None:
+    def drop_model(self) -> None:
+        """The copy is full of cycles, so its memory would otherwise wait for a full collection."""
+        if self._memo:
+            vars(self.model).clear()
+            self._memo.clear()
+
+    def _copy_model(self) -> None:
         """Anew for each batch, which carries over whatever hooks and callbacks have set on the model."""
-        self.model = plain_copy(self.run_model, self.weights, self._shared())
+        for source, weight in self.weights.items():
+            if not (is_lazy(source) or is_lazy(weight)):
+                weight.requires_grad_(source.requires_grad)
+                if not isinstance(weight, WithheldWeight):
+                    weight.detach().copy_(source.detach())
+        self.drop_model()
+        self.model = plain_copy(self.run_model, self.weights, self._shared(), self._memo)
         for table in self.tables:
             vars(self.model.get_submodule(table.name))["forward"] = partial(self._look_up, table)
 
-    def take(self, args: Sequence[Any]) -> None:
-        self.copy_model()
-        self._args, self._random_state = copy_of(args), RandomState(self.ranks.device)
+    def forward(self, args: Sequence[Any], watch_modules: bool) -> tuple[Outputs, RandomState]:
+        """Going first, it finds everything as the run will. Returns the generators as it left them, too."""
+        self._copy_model()
+        args, precision = copy_of(args), self.run_model.trainer.precision_plugin
+        with self.isolated(), self._serving_rows():
+            with watching(self.model, watch_modules) as outputs, precision.train_step_context():
+                returned = self.model.training_step(*args)
+            drawn = RandomState(self.ranks.device)
+        loss = returned.get("loss") if isinstance(returned, Mapping) else returned
+        self._loss = cast(Tensor | None, loss)
+        return outputs | outputs_of(returned, self.model), drawn
 
-    def run(self, watch_modules: bool) -> Outputs:
-        """Forward and backward, with the random numbers that the run had."""
-        trainer, after_run = self.run_model.trainer, RandomState(self.ranks.device)
-        with self._random_state.replayed(), self.isolated(), self.stopwatch.switched(True):
-            with watching(self.model, watch_modules) as outputs, trainer.precision_plugin.train_step_context():
-                returned = self.model.training_step(*self._args)
-            self.draws_alike &= after_run.torch_matches(RandomState(self.ranks.device))
-            loss = returned.get("loss") if isinstance(returned, Mapping) else returned
+    def backward(self, weight: Tensor | float) -> None:
+        """``weight`` is the gradient that hooks gave the run's loss."""
+        loss, self._loss = self._loss, None
+        with self.isolated(), self._serving_rows():
             if loss is not None:
-                self.model.backward(loss / trainer.accumulate_grad_batches * (self.loss_scale or 1.0))
-        return outputs | outputs_of(returned, self.model)
+                batches = self.run_model.trainer.accumulate_grad_batches
+                self.model.backward(loss / batches * (self.loss_scale or 1.0) * weight)
 
     @contextmanager
     def isolated(self) -> Iterator[None]:
@@ -104,16 +126,35 @@ class ReferenceModel:
                     "the model instead."
                 )
 
-        with torch.compiler.set_stance("force_eager"), register_module_forward_pre_hook(refuse):
+        with (
+            RandomState(self.ranks.device, self._generators).restored_after(),
+            torch.compiler.set_stance("force_eager"),
+            register_module_forward_pre_hook(refuse),
+        ):
+            try:
+                yield
+            except Exception as error:
+                error.add_note("This was in BaselineComparison's reference model, which goes before the run.")
+                raise
+
+    @contextmanager
+    def _serving_rows(self) -> Iterator[None]:
+        with self.stopwatch.switched(True):
             yield
+        serve_rows(self.tables, self.ranks)
 
     def _look_up(
         self, table: RowTable, input: Tensor, offsets: Tensor | None = None, per_sample_weights: Tensor | None = None
     ) -> Tensor:
         # A real baseline would have the rows at hand.
         with self.stopwatch.switched(False):
-            fetched = table.fetch(input)
+            fetched = table.fetch(input, self.tables)
         return table.look_up(*fetched, offsets, per_sample_weights)
+
+
+def overrides(model: LightningModule, hook: str) -> bool:
+    """By name, since Lightning's two packages each have a class of their own."""
+    return getattr(getattr(model, hook), "__qualname__", None) != f"LightningModule.{hook}"
 
 
 @contextmanager
@@ -136,7 +177,9 @@ def outputs_of(returned: Any, model: nn.Module) -> Outputs:
     """What ``training_step`` returned, and the buffers that it left."""
     entries = returned if isinstance(returned, Mapping) else {"loss": returned}
     outputs = {key if key == "loss" else f"output '{key}'": _floats(value) for key, value in entries.items()}
-    return outputs | {f"buffer '{name}'": _floats(buffer) for name, buffer in model.named_buffers()}
+    return outputs | {
+        f"buffer '{name}'": _floats(buffer) for name, buffer in model.named_buffers() if not is_lazy(buffer)
+    }
 
 
 def _children(module: nn.Module, prefix: str = "") -> Iterator[tuple[str, nn.Module]]:

@@ -3,7 +3,6 @@
 from inspect import signature
 
 from lightning.pytorch import LightningModule, Trainer
-from lightning.pytorch.strategies import DDPStrategy, SingleDeviceStrategy
 from torch import Tensor, nn
 from torch.optim import LBFGS, Optimizer
 
@@ -25,7 +24,8 @@ def refuse_unfit_loop(trainer: Trainer, model: LightningModule) -> None:
         )
     # DeepSpeed's strategy is a DDPStrategy too, and the only one that accumulates gradients itself.
     strategy = trainer.strategy
-    if not isinstance(strategy, SingleDeviceStrategy | DDPStrategy) or strategy.handles_gradient_accumulation:
+    kinds = {kind.__name__ for kind in type(strategy).__mro__}
+    if not kinds & {"SingleDeviceStrategy", "DDPStrategy"} or strategy.handles_gradient_accumulation:
         raise ValueError(
             f"BaselineComparison needs the dense layers whole on each rank, which {type(strategy).__name__} "
             "does not keep. Use 'rec_sharded', 'ddp' or one device, or remove the callback."

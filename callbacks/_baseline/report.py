@@ -24,6 +24,8 @@ class StepResult(NamedTuple):
     baseline_milliseconds: float
     checks: list[Check]
     draws_alike: bool
+    sweeping: list[str]
+    """The weights of the fused tables that do not follow the lazy rule."""
 
     @property
     def failures(self) -> list[Check]:
@@ -39,7 +41,7 @@ class StepResult(NamedTuple):
 def mismatch_message(result: StepResult) -> str:
     failures = result.failures
     named = [
-        f"{check.error:.0f} of the loader's batches did not reach their step"
+        f"{check.error:.0f} of the loader's batches did not reach their step as they were"
         if check.tensor == BATCH
         else f"{check.tensor} is off by {check.error:.2e} (tolerance {check.tolerance:.0e})"
         for check in failures[:_NAMED_IN_A_MESSAGE]
@@ -52,6 +54,11 @@ def mismatch_message(result: StepResult) -> str:
         )
     elif all(check.tensor.endswith("against the record") for check in failures):
         advice = "The run agrees with its reference model, so look for a change of data, seed, model or settings."
+        if any(check.tensor == f"'{name}' against the record" for check in failures for name in result.sweeping):
+            advice += (
+                " If the record's fused tables changed only in the rows that were looked up, as all did in release "
+                "0.1.0, repeat that run with RecShardedStrategy(lazy_updates=True)."
+            )
     else:
         advice = "To find the cause, turn off compiling, the pipeline and sharding one at a time."
     compiled = ", which was compiled" if result.compiled else ""

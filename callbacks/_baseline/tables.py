@@ -2,68 +2,84 @@
 
 from collections import Counter
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
 from torch.nn import functional
-from torch.optim import Optimizer
+from torch.optim import SGD, Adagrad, Adam, AdamW, Optimizer, SparseAdam
 
 from lightning_rec._common.ranks import Ranks
 from lightning_rec._common.tables import TableModule, find_tables
+from lightning_rec._compat.torchrec import is_a
+from lightning_rec.optim import RowWiseAdagrad
 from lightning_rec.optim.split import parts_of
 from lightning_rec.strategies import RecShardedStrategy
-from lightning_rec.strategies.fused_optim.rules import no_fused_form
 from lightning_rec.strategies.lookup.modules import attachment_of
-from lightning_rec.strategies.tables.table import ShardParameter
 
 _SAMPLED_ROWS = 256
+# A subclass may do anything in its step, so these are matched by exact class.
+_BY_ROWS = SGD, Adagrad, Adam, AdamW, SparseAdam, RowWiseAdagrad
 
 
-class _Withheld(ShardParameter):
-    """The reference model's weight for a table that it has no copy of."""
+class WithheldWeight(Tensor):
+    """The reference model's weight for a table that it has no copy of. It has a shape, and no values."""
+
+    __torch_function__ = torch._C._disabled_torch_function_impl  # type: ignore[assignment]
+    _is_param = True
+    refusal: str
 
     @classmethod
-    def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        try:
-            return super().__torch_function__(func, types, args, kwargs)
-        except RuntimeError:
-            leaves = torch.utils._pytree.tree_leaves((args, kwargs))
-            name = next(leaf.table_name for leaf in leaves if isinstance(leaf, cls))
-            raise RuntimeError(
-                f"The step uses the weight of table '{name}' directly, but BaselineComparison keeps only the "
-                "rows that are looked up. Raise its `max_table_copy_mb` until that table fits."
-            ) from None
+    def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
+        weight = next(leaf for leaf in torch.utils._pytree.tree_leaves((args, kwargs)) if isinstance(leaf, cls))
+        name = func.overloadpacket.__name__
+        if not (name.startswith("new_") or name.endswith("_like")):
+            raise RuntimeError(weight.refusal)
+        alike = torch.empty((), dtype=weight.dtype, device=weight.device).expand(weight.shape)
+        return func(alike, *args[1:], **kwargs or {})
+
+
+class Held(NamedTuple):
+    """The rows of a table that one step is compared at."""
+
+    ids: Tensor
+    looked_up: Tensor
+    recorded: Tensor
+    """Which go into a record. They are part of its format, wherever idle rows move."""
 
 
 class RowTable:
     """Reads rows from the run's table, wherever they are, and looks them up with torch's own functions."""
 
-    def __init__(self, name: str, module: TableModule, ranks: Ranks, copied: bool, in_collection: bool) -> None:
+    def __init__(self, name: str, module: TableModule, ranks: Ranks, small: bool, in_collection: bool) -> None:
         attachment = attachment_of(module)
-        self.name, self.module, self._ranks, self._copied = name, module, ranks, copied
+        self.name, self.module, self._ranks, self._small = name, module, ranks, small
         self._sharded = None if attachment is None else attachment.table
         self.fused = self._sharded is not None
-        self.lazy = self.fused or module.sparse
+        self.whole = self._sharded is None or self._sharded.replicated
+        self.lazy = module.sparse if self._sharded is None else self._sharded.lazy
         """Whether only the rows that were looked up are updated."""
         self.output_dtype = torch.float32 if self.fused and in_collection else module.weight.dtype
         self._lookups: list[tuple[Tensor, Tensor]] = []
-        self._earlier = torch.empty(0, dtype=torch.int64, device=ranks.device)
+        self._previous = self._older = torch.empty(0, dtype=torch.int64, device=ranks.device)
         self._generator = torch.Generator().manual_seed(0)
 
-    @property
-    def _whole(self) -> bool:
-        return self._sharded is None or self._sharded.replicated
-
-    def stand_in(self) -> Tensor:
-        """What the reference model's step finds in ``weight``."""
-        weight = self.module.weight
-        if self._copied and self._whole:
-            return nn.Parameter(weight.detach().clone(), weight.requires_grad)
+    def begin_step(self) -> Tensor:
+        """Returns what the reference model finds in ``weight``."""
+        self._lookups, weight = [], self.module.weight
+        if self._small and self.whole:
+            self._weight: Tensor = nn.Parameter(weight.detach().clone(), weight.requires_grad)
+            return self._weight
         shape = self.module.num_embeddings, self.module.embedding_dim
-        withheld = _Withheld(torch.empty((), dtype=weight.dtype, device=weight.device).expand(shape))
-        withheld.table_name = self.name
-        return withheld.requires_grad_(weight.requires_grad)
+        self._weight = withheld = WithheldWeight._make_wrapper_subclass(
+            WithheldWeight, shape, dtype=weight.dtype, device=weight.device, requires_grad=weight.requires_grad
+        )
+        withheld.refusal = (
+            f"The step uses the weight of table '{self.name}' directly, but BaselineComparison keeps only the rows "
+            "that are looked up. "
+            + ("Raise its `max_table_copy_mb` until that table fits." if self.whole else "Add the table to `exclude`.")
+        )
+        return withheld
 
     def read(self, ids: Tensor, state: Tensor | None = None) -> Tensor:
         """Those rows of the weight, or of a state tensor. Collective: every rank gives the same ids."""
@@ -78,12 +94,19 @@ class RowTable:
         rows[held, first_column : first_column + local.shape[1]] = local[ids[held] - first_row].float()
         return rows if table.replicated else self._ranks.sum(rows)
 
-    def fetch(self, input: Tensor) -> tuple[Tensor, Tensor, int | None]:
+    def fetch(self, input: Tensor, tables: Sequence["RowTable"]) -> tuple[Tensor, Tensor, int | None]:
         """A table of just the rows that ``input`` names, its ids in that table, and the padding row there."""
         ids, positions = input.long().unique(return_inverse=True)
-        wanted = ids if self._whole else _union(self._ranks, ids)
-        rows = self.read(wanted)[torch.searchsorted(wanted, ids)]
-        if torch.is_grad_enabled() and self.module.weight.requires_grad:
+        # The run's own lookup comes next, and reports an id that is out of range.
+        valid = ids.clamp(0, self.module.num_embeddings - 1)
+        if not self.whole:
+            everyones, rows = _exchange(tables, self._ranks, (self.name, valid.cpu()))[self.name]
+            rows = rows[torch.searchsorted(everyones, valid)]
+        elif self._small:
+            rows = self._weight.detach()[valid].float()
+        else:
+            rows = self.read(valid)
+        if torch.is_grad_enabled() and self._weight.requires_grad:
             self._lookups.append((ids, rows.requires_grad_()))
         padding = self.module.padding_idx
         padded = padding is not None and bool((ids == padding).any())
@@ -95,6 +118,9 @@ class RowTable:
         module = self.module
         if isinstance(module, nn.Embedding):
             return functional.embedding(positions, rows, padding).to(self.output_dtype)
+        # Torch's kernel would read out of bounds.
+        if offsets is not None and bool((offsets.diff() < 0).any() | (offsets > positions.numel()).any()):
+            raise ValueError(f"Table '{self.name}' got offsets that fall, or that go past its {len(positions)} ids.")
         return functional.embedding_bag(
             positions,
             # Torch refuses a table of no rows, which is what a batch of empty bags leaves.
@@ -106,28 +132,56 @@ class RowTable:
             padding_idx=padding,
         ).to(self.output_dtype)
 
-    def take_gradient(self) -> tuple[Tensor, Tensor, Tensor | None]:
-        """The ids to compare, which of them any rank looked up, and their gradient summed over the ranks.
+    def take_gradient(self, recording: bool) -> tuple[Held, Tensor | None]:
+        """The rows to compare, and their gradient summed over the ranks.
 
-        The others are a sample of the last step's rows and of the whole table, to see what becomes of idle
-        rows.
+        Beside those that any rank looked up, they are samples of the last step's, of older steps' and of the whole
+        table, which show what becomes of idle rows.
         """
         lookups = [(ids, rows.grad) for ids, rows in self._lookups if rows.grad is not None]
         self._lookups = []
-        touched = _union(self._ranks, torch.cat([self._earlier[:0], *(ids for ids, _ in lookups)]))
+        own = torch.cat([self._previous[:0], *(ids for ids, _ in lookups)])
+        everyones = self._ranks.gather((own.cpu(), bool(lookups)))
+        touched = torch.cat([ids for ids, _ in everyones]).to(own.device).unique()
         size, padding = self.module.num_embeddings, self.module.padding_idx
         anywhere = torch.randint(max(size, 1), (min(size, _SAMPLED_ROWS),), generator=self._generator, device="cpu")
-        earlier = self._earlier[:: len(self._earlier) // _SAMPLED_ROWS + 1]
-        compared = torch.cat([touched, earlier, anywhere.to(touched.device)]).unique()
-        self._earlier = touched
-        looked_up = torch.isin(compared, touched if padding is None else touched[touched != padding])
-        if not any(self._ranks.gather(bool(lookups))):
-            return compared, looked_up, None
+        if recording and self._small and not self.lazy:
+            # Other strategies copy this table, and record all of it.
+            anywhere = torch.arange(size, device="cpu")
+        recorded = torch.cat([touched, _sample(self._previous), anywhere.to(own.device)])
+        ids = torch.cat([recorded, self._older]).unique()
+        self._previous, self._older = touched, _sample(torch.cat([self._older, _sample(self._previous)]))
+        looked_up = torch.isin(ids, touched if padding is None else touched[touched != padding % size])
+        held = Held(ids, looked_up, torch.isin(ids, recorded))
+        if not any(has_gradient for _, has_gradient in everyones):
+            return held, None
         dtype = torch.float32 if self.fused else self.module.weight.dtype
-        gradient = torch.zeros(len(compared), self.module.embedding_dim, dtype=dtype, device=compared.device)
-        for ids, grad in lookups:
-            gradient[torch.searchsorted(compared, ids)] += grad
-        return compared, looked_up, self._ranks.sum(gradient)
+        gradient = torch.zeros(len(ids), self.module.embedding_dim, dtype=dtype, device=ids.device)
+        for rows, grad in lookups:
+            gradient[torch.searchsorted(ids, rows)] += grad
+        return held, self._ranks.sum(gradient)
+
+
+def _sample(ids: Tensor) -> Tensor:
+    return ids[:: len(ids) // _SAMPLED_ROWS + 1]
+
+
+def serve_rows(tables: Sequence[RowTable], ranks: Ranks) -> None:
+    """Answer the ranks that make more lookups than this one did, until all have finished."""
+    while not all(table.whole for table in tables) and _exchange(tables, ranks, None):
+        pass
+
+
+def _exchange(
+    tables: Sequence[RowTable], ranks: Ranks, request: tuple[str, Tensor] | None
+) -> dict[str, tuple[Tensor, Tensor]]:
+    """The sorted ids that any rank asks of each table, and their rows. Ranks may ask different tables, or none."""
+    requests, answers = [each for each in ranks.gather(request) if each is not None], {}
+    for table in tables:
+        if wanted := [ids for name, ids in requests if name == table.name]:
+            ids = torch.cat(wanted).to(ranks.device).unique()
+            answers[table.name] = ids, table.read(ids)
+    return answers
 
 
 def row_tables(
@@ -150,13 +204,6 @@ def row_tables(
     return found
 
 
-def _union(ranks: Ranks, ids: Tensor) -> Tensor:
-    """The sorted ids that any rank has."""
-    everyones = [ids] if ranks.size == 1 else ranks.gather(ids.cpu())
-    distinct: Tensor = torch.cat(everyones).to(ranks.device).unique()
-    return distinct
-
-
 def _bytes(module: TableModule) -> int:
     return module.num_embeddings * module.embedding_dim * module.weight.element_size()
 
@@ -168,7 +215,9 @@ def _rows_are_independent(module: TableModule, optimizers: Sequence[Optimizer]) 
         return False
     # Momentum on sparse gradients is a sparse tensor of every row seen so far.
     return not any(
-        no_fused_form(optimizer, group) or (module.sparse and group.get("momentum"))
+        not (type(optimizer) in _BY_ROWS or is_a(optimizer, "RowWiseAdagrad", module="torchrec.optim"))
+        or group.get("amsgrad")
+        or (module.sparse and group.get("momentum"))
         for optimizer in parts_of(optimizers)
         for group in optimizer.param_groups
         if any(weight is module.weight for weight in group["params"])

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 from torch._dynamo.comptime import ComptimeContext
 from torch._dynamo.variables.misc import RandomVariable
+from torch._dynamo.variables.tensor import TensorVariable
 from torch._subclasses import meta_utils
 
 from lightning_rec.strategies.fused_optim.recorded_grad import RecordedGrad
@@ -23,7 +24,7 @@ _CONFIG = {
     "use_numpy_random_stream": True,
 }
 
-_safe_grad = meta_utils.safe_grad
+_safe_grad, _trace_method = meta_utils.safe_grad, TensorVariable.call_method
 
 
 @contextmanager
@@ -32,6 +33,7 @@ def configured(config: Mapping[str, Any], fullgraph: bool) -> Iterator[None]:
         torch._dynamo.config.patch({**_CONFIG, **config}),
         torch._dynamo.error_on_graph_break(fullgraph),
         patch.object(RandomVariable, "call_method", _break_at_a_draw),
+        patch.object(TensorVariable, "call_method", _break_at_a_computed_flag),
         patch.object(meta_utils, "safe_grad", _stored_grad),
     ):
         yield
@@ -40,6 +42,13 @@ def configured(config: Mapping[str, Any], fullgraph: bool) -> Iterator[None]:
 def _break_at_a_draw(generator: RandomVariable, translator: Any, name: str, *args: Any, **kwargs: Any) -> None:
     """Dynamo would draw once, from a ``random.Random`` or in ``random.sample``, and repeat that at every step."""
     ComptimeContext(translator).graph_break(f"Python's random.{name} has to draw anew at each step")
+
+
+def _break_at_a_computed_flag(tensor: TensorVariable, translator: Any, name: str, args: Any, kwargs: Any) -> Any:
+    """Dynamo would fail on a step that freezes a weight with ``requires_grad_(batch_idx < 100)``."""
+    if name == "requires_grad_" and not all(flag.is_python_constant() for flag in (*args, *kwargs.values())):
+        ComptimeContext(translator).graph_break("requires_grad_ got a flag that changes from step to step")
+    return _trace_method(tensor, translator, name, args, kwargs)
 
 
 def _stored_grad(tensor: Tensor) -> Tensor | None:

@@ -71,7 +71,7 @@ def test_a_batch_that_the_pipeline_drops_is_caught():
             honest(*args)
         return honest(*args)
 
-    expected = "step 4: 1 of the loader's batches did not reach their step; .* is off by"
+    expected = "step 4: 1 of the loader's batches did not reach their step as they were; .* is off by"
     with mock.patch.object(Pipeline, "next", dropping), pytest.raises(RuntimeError, match=expected):
         train()
 
@@ -103,6 +103,55 @@ def test_a_change_to_rows_that_were_not_looked_up_is_caught():
         train()
 
 
+def test_a_batch_that_is_overwritten_while_it_waits_is_caught():
+    honest = Pipeline.next
+
+    def overwriting(*args):
+        fetched, *rest = honest(*args)
+        fetched.batch["labels"][-1] += fetched.batch["ids"].equal(plain_batches(0).batches[2]["ids"])
+        return fetched, *rest
+
+    expected = "step 2: 1 of the loader's batches did not reach their step as they were; loss is off"
+    with mock.patch.object(Pipeline, "next", overwriting), pytest.raises(RuntimeError, match=expected):
+        train()
+
+
+def spoiled(make_optimizer, fault):
+    """``fault`` gets the model and the optimizer's state at the end of each update, as a part of it."""
+
+    def configure(model):
+        optimizer = make_optimizer(model)
+        optimizer.register_step_post_hook(lambda *_: fault(model, optimizer.state))
+        return optimizer
+
+    return partial(Plain, configure)
+
+
+@pytest.mark.parametrize(
+    ("optimizer", "fault", "named"),
+    [
+        (partial(SGD, momentum=0.9), dict.clear, r"'momentum_buffer' of 'mlp.0.weight' \(missing\)"),
+        (Adam, lambda state: state.update(exp_avg=None), r"'exp_avg' of 'mlp.0.weight' \(missing\)"),
+        (SGD, lambda state: state.update(sum=torch.ones(8, 12)), r"'sum' of 'mlp.0.weight' \(unexpected\)"),
+        (Adam, lambda state: state["step"].add_(1), "'step' of 'mlp.0.weight' is off"),
+        (
+            Adagrad,
+            lambda state: state["sum"].mul_(1.03),
+            r"'sum' of 'mlp.0.weight' is off by 2.\d\de-02 \(tolerance 2e-02",
+        ),
+        (Adagrad, lambda state: state["sum"][0, 0].fill_(torch.inf), "'sum' of 'mlp.0.weight' is off by inf"),
+    ],
+)
+def test_state_that_is_lost_added_or_wrong_is_caught(optimizer, fault, named):
+    with pytest.raises(RuntimeError, match=f"step 0: {named}"):
+        train(spoiled(over_all(optimizer), lambda model, state: fault(state[model.mlp[0].weight])))
+
+
+def test_a_wrong_step_count_of_a_fused_table_is_caught():
+    with pytest.raises(RuntimeError, match=r"step 0: 'step' of 'item\.weight' is off"):
+        train(spoiled(over_all(Adam), lambda model, state: state[model.item.weight]["step"].zero_()))
+
+
 def test_a_backend_that_is_one_percent_off_is_caught_long_after_the_first_steps():
     def backend(graph, example_inputs):
         return lambda *args: [out * 1.01 if out.requires_grad else out for out in graph(*args)]
@@ -127,6 +176,13 @@ def test_bad_ids_get_the_runs_own_error():
         train(partial(Plain, rows=30))
 
 
+def test_bad_offsets_get_an_error_and_not_a_crash():
+    batches = plain_batches(0)
+    batches.batches[0]["offsets"][2] = 10**6
+    with pytest.raises(ValueError, match="history"):
+        fit(Plain, batches=lambda rank: batches, callbacks=[BaselineComparison()])
+
+
 def changed(**attributes):
     def make():
         model = Plain()
@@ -140,6 +196,14 @@ def changed(**attributes):
 class Fetching(Plain):
     def training_step(self, dataloader_iter):
         pass
+
+
+class Consuming(Plain):
+    def on_fit_start(self):
+        self.trainer.negatives = (index for index in range(50))
+
+    def training_step(self, batch, batch_idx):
+        return super().training_step(batch, batch_idx) * next(self.trainer.negatives)
 
 
 class Closing(Plain):
@@ -156,6 +220,7 @@ class Closing(Plain):
         (partial(Plain, lambda model: LBFGS(model.mlp.parameters())), {}, "LBFGS, which evaluates"),
         (changed(lock=threading.Lock()), {}, "cannot copy the model.*lock.*`share`"),
         (Closing, {}, "the run's own ShardedEmbedding, through a lambda"),
+        (Consuming, {}, "reads from a generator.*would use up"),
         (Plain, {"share": ["mlp"]}, "holds trainable weights"),
         (Plain, {"share": ["nothing"]}, "no such attribute"),
     ],

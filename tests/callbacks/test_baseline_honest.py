@@ -2,6 +2,7 @@
 
 import os
 import random
+import threading
 from functools import partial
 
 import lightning as L
@@ -11,7 +12,7 @@ import torch
 import torchmetrics
 from lightning.pytorch.plugins import MixedPrecision
 from torch import nn
-from torch.optim import SGD, Adagrad, Adam, AdamW, RMSprop, SparseAdam
+from torch.optim import SGD, Adagrad, Adam, Adamax, AdamW, SparseAdam
 
 from lightning_rec.callbacks import BaselineComparison
 from lightning_rec.optim import RowWiseAdagrad, SplitOptimizer
@@ -30,17 +31,20 @@ OPTIMIZERS = {
     "adam": over_all(Adam, lr=0.01, eps=1e-3, weight_decay=0.1),
     "adamw": scheduled(over_all(AdamW, weight_decay=0.5)),
     "split": scheduled(lambda model: SplitOptimizer(model, RowWiseAdagrad, Adam)),
-    "no fused form": over_all(RMSprop),
+    "no fused form": over_all(Adamax),
 }
 
 
-def check(make_model, batches, world=1, comparison=None, steps=5, plugin=lambda: None, **options):
+def check(make_model, batches, world=1, comparison=None, steps=3, plugin=lambda: None, **options):
     """Fit with and without the callback, which raises on a mismatch. Returns the last step's checks."""
     directory = os.getcwd()
 
     def both():
         callback = BaselineComparison(steps, **comparison or {})
-        train = partial(fit, make_model, world, batches=batches, default_root_dir=directory, **options)
+        # One step more shows that the run goes on as it would have.
+        train = partial(
+            fit, make_model, world, batches=batches, default_root_dir=directory, max_steps=steps + 1, **options
+        )
         assert_same(train(callbacks=[callback], plugins=plugin()), train(plugins=plugin()), tolerance=0)
         return callback.report
 
@@ -169,6 +173,104 @@ def test_random_numbers_logs_metrics_and_data_order_are_undisturbed(strategy):
     assert [(step, metrics["baseline/passed"]) for step, metrics in with_callback[2]] == [(s, 1) for s in range(11)]
 
 
+GLOBAL_GENERATORS = {}
+
+
+def draw_from_globals():
+    python, numpy, legacy, own = GLOBAL_GENERATORS["all"]
+    return python.random() + numpy.random() + legacy.rand() + float(torch.rand(1, generator=own))
+
+
+class Sampler(L.LightningDataModule):
+    def __init__(self):
+        super().__init__()
+        self.generator, self.drawn, self.lock = np.random.default_rng(0), [], threading.Lock()
+
+    def train_dataloader(self):
+        return plain_batches(0)
+
+    def negatives(self):
+        with self.lock:
+            self.drawn.append(self.generator.integers(50, size=6).tolist())
+        return torch.tensor(self.drawn[-1])
+
+
+class Counter(L.Callback):
+    def __init__(self):
+        self.count, self.total = 0, torch.zeros(())
+
+    def on_before_backward(self, trainer, module, loss):
+        loss.register_hook(lambda grad: grad * self.count)
+
+    def on_train_batch_start(self, trainer, module, batch, batch_idx):
+        batch["labels"].mul_(2)
+
+
+class Reaching(Plain):
+    """Changes, from its step and its hooks, all that it can reach through the Trainer and through globals."""
+
+    def configure_optimizers(self):
+        generators = random.Random(0), np.random.default_rng(0), np.random.RandomState(0), torch.Generator()
+        GLOBAL_GENERATORS["all"] = generators
+        self.own_optimizer = SGD(self.parameters(), lr=0.01)
+        self.own_scheduler = torch.optim.lr_scheduler.ExponentialLR(self.own_optimizer, 0.9)
+        return [self.own_optimizer], [self.own_scheduler]
+
+    def training_step(self, batch, batch_idx):
+        counter = self.trainer.callbacks[0]
+        counter.count += 1
+        counter.total += draw_from_globals()
+        self.lr_schedulers().step()
+        self.optimizers().param_groups[0]["lr"] *= 1.1
+        self.own_optimizer.param_groups[0]["lr"] *= 1.1
+        self.trainer.callback_metrics["calls"] = self.trainer.callback_metrics.get("calls", torch.zeros(())) + 1
+        self.trainer.fit_loop.max_epochs += 1
+        negatives = self.item(self.trainer.datamodule.negatives()).square().mean()
+        return super().training_step(batch, batch_idx) + negatives * counter.total * self.trainer.global_step
+
+    def on_before_optimizer_step(self, optimizer):
+        self.own_scheduler.step()
+
+
+@pytest.mark.parametrize("strategy", ["rec_sharded", "auto"])
+def test_what_the_step_reaches_through_the_trainer_or_globals_is_undisturbed(strategy):
+    def train(*callbacks):
+        model, data, counter = Reaching(), Sampler(), Counter()
+        trainer = make_trainer(strategy=strategy, callbacks=[counter, *callbacks], max_steps=3)
+        trainer.fit(model, data)
+        seen = [data.drawn, counter.count, counter.total, trainer.callback_metrics["calls"], trainer.max_epochs]
+        return weights(model), [*seen, model.own_scheduler.state_dict(), draw_from_globals()]
+
+    with_callback, without = train(comparison := BaselineComparison()), train()
+    assert_same(with_callback[0], without[0], tolerance=0)
+    assert with_callback[1] == without[1]
+    assert (comparison.report["passed"], len(comparison.report["steps"])) == (True, 3)
+
+
+def test_lazy_layers_are_compared_from_the_step_that_makes_them():
+    class Lazy(Plain):
+        def __init__(self):
+            super().__init__(over_all(Adam))
+            self.mlp = nn.Sequential(nn.LazyBatchNorm1d(), nn.LazyLinear(1))
+            self.scale = nn.Parameter(torch.tensor(1.0))
+
+        def embed(self, batch):
+            return super().embed(batch) * self.scale
+
+    checks = check(Lazy, plain_batches, steps=1)
+    assert {"'mlp.1.weight'", "buffer 'mlp.0.running_mean'", "'exp_avg' of 'scale'"} <= set(checks)
+
+
+def test_a_table_that_the_step_clamps_and_freezes_passes():
+    class Editing(Plain):
+        def embed(self, batch):
+            self.item.weight.requires_grad_(self.global_step != 1)
+            self.user.weight.data.mul_(0.9)
+            return super().embed(batch)
+
+    check(Editing, plain_batches, steps=3, strategy={"pipeline": False})
+
+
 class Tied(Plain):
     def training_step(self, batch, batch_idx):
         return super().training_step(batch, batch_idx) + (self.user(batch["ids"]) @ self.item.weight.T).square().mean()
@@ -191,7 +293,7 @@ def test_empty_bags_and_skipped_steps_pass():
         loader.batches[1].update(history=torch.empty(0, dtype=torch.int64), offsets=torch.zeros(6, dtype=torch.int64))
         return Loader(loader)
 
-    check(partial(Skipping, over_all(Adam)), batches)
+    check(partial(Skipping, over_all(Adam)), batches, steps=4)
 
 
 def test_a_model_that_the_user_compiled_passes():

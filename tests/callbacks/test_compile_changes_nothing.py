@@ -28,7 +28,7 @@ class Changing(Plain):
         self.action = action
 
     def on_train_batch_start(self, batch, batch_idx):
-        self.late = batch_idx >= LATE
+        self.late, self.batches = batch_idx >= LATE, batch_idx
 
     def embed(self, batch):
         ids = batch["ids"]
@@ -64,7 +64,7 @@ def assigned(model, ids):
 
 
 def frozen(model, ids):
-    model.item.weight.requires_grad_(False)
+    model.item.weight.requires_grad_(model.batches < LATE + 1)
 
 
 def clamped(model, ids):
@@ -82,7 +82,7 @@ ACTIONS = [other_column, in_place, through_numpy, outside_the_graph, assigned, f
 
 @pytest.mark.parametrize("action", ACTIONS, ids=lambda action: action.__name__)
 def test_a_lookup_sees_what_the_step_did_before_it(action):
-    train = partial(fit, partial(Changing, action), batches=plain_batches, max_steps=LATE + 2)
+    train = partial(fit, partial(Changing, action), batches=plain_batches, max_steps=LATE + 1 + (action is frozen))
     assert_same(train(callbacks=[CompileModel("eager", compile_on_step=LATE)]), train(strategy="auto"))
 
 

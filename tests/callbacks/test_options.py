@@ -5,7 +5,7 @@ from pathlib import Path
 
 import pytest
 import yaml
-from lightning.pytorch.cli import LightningCLI
+from lightning.pytorch.cli import LightningCLI, OptimizerCallable
 
 from lightning_rec.callbacks import BaselineComparison, CompileModel, CompileOptimizerStep
 from tests.callbacks.models import Plain
@@ -55,7 +55,7 @@ OPTIONS = {
 }
 
 
-def from_yaml(options, monkeypatch):
+def from_yaml(options, monkeypatch, model=Plain, *arguments):
     callbacks = [
         {"class_path": f"lightning_rec.callbacks.{kind.__name__}", "init_args": args} for kind, args in options.items()
     ]
@@ -63,8 +63,8 @@ def from_yaml(options, monkeypatch):
     Path("config.yaml").write_text(
         yaml.safe_dump({"trainer": trainer | {"logger": False, "enable_checkpointing": False}})
     )
-    monkeypatch.setattr(sys, "argv", ["train", "--config", "config.yaml"])
-    return LightningCLI(Plain, run=False, seed_everything_default=False, save_config_callback=None)
+    monkeypatch.setattr(sys, "argv", ["train", "--config", "config.yaml", *arguments])
+    return LightningCLI(model, run=False, seed_everything_default=False, save_config_callback=None)
 
 
 def test_every_option_can_be_set_from_yaml(monkeypatch):
@@ -78,6 +78,21 @@ def test_every_option_can_be_set_from_yaml(monkeypatch):
     assert (report["passed"], [step["compiled"] for step in report["steps"]]) == (True, [False, True])
     assert {check["tolerance"] for check in report["steps"][0]["checks"]} >= {1e-3, 0.07}
     assert len(json.loads(Path("out/record.json").read_text())["steps"]) == 2
+
+
+class Configured(Plain):
+    def __init__(self, optimizer: OptimizerCallable):
+        super().__init__()
+        self.optimizer = optimizer
+
+    def configure_optimizers(self):
+        return self.optimizer(self.parameters())
+
+
+def test_a_model_that_holds_a_partial_from_the_command_line_can_be_compared(monkeypatch):
+    cli = from_yaml({BaselineComparison: {}}, monkeypatch, Configured, "--model.optimizer=torch.optim.SGD")
+    cli.trainer.fit(cli.model, fixed_batches(0))
+    assert len(cli.trainer.callbacks[0].report["steps"]) == 2
 
 
 def test_a_mode_and_options_from_yaml_both_reach_inductor(monkeypatch):
