@@ -40,6 +40,8 @@ def shard_state_dict(optimizer: Optimizer, tables: Sequence[ShardedTable]) -> No
     torch.distributed.checkpoint takes a plain tensor for a replica, and would keep one rank's block for all.
     """
     sharded = {id(table.parameter): table for table in tables if not table.replicated}
+    if not any(id(parameter) in sharded for parameter in _parameters(optimizer)):
+        return
     blocks: list[tuple[Tensor, str, Tensor]] = []
 
     def take_blocks(optimizer: Optimizer, saved: dict[str, Any]) -> dict[str, Any]:
@@ -73,7 +75,7 @@ def _block_of(table: ShardedTable, state: Tensor) -> Tensor:
 def describe_state(saved: dict[str, Any], optimizer: Optimizer, tables: Sequence[ShardedTable]) -> dict[str, Any]:
     """An optimizer's state dict, with each shard's state marked as a part of its table's."""
     sharded = {id(table.parameter): table for table in tables if not table.replicated}
-    if not sharded or not saved:
+    if not sharded or "param_groups" not in saved:
         return saved
     state = dict(saved["state"])
     for index, parameter in enumerate(_parameters(optimizer)):
@@ -119,6 +121,10 @@ def load_state(
     optimizer: Optimizer, saved: Mapping[str, Any], saved_names: Names | None, names: Names, sharded: ShardedModel
 ) -> None:
     """The fused tables' state is read in place. torch would copy it whole, and cast it."""
+    if "param_groups" not in saved:
+        # TorchRec's KeyedOptimizer, which matches by name itself. Its tables are never fused.
+        optimizer.load_state_dict(tree_map_only(Tensor, Tensor.clone, dict(saved)))
+        return
     keys = _match(saved, saved_names, names)
     groups = [{**group, "params": own} for group, own in zip(saved["param_groups"], keys, strict=True)]
     key_of = dict(zip(map(id, _parameters(optimizer)), (key for own in keys for key in own), strict=True))
@@ -138,6 +144,14 @@ def load_state(
             continue
         optimizer.state[table.parameter] = present
         present["step"] = steps_taken(stored)
+        if isinstance(part, torch.optim.SGD):
+            # Momentum may have been switched on or off. As in torch, a buffer exists once a step has used one.
+            if (buffer := stored.get("momentum_buffer")) is None:
+                present.pop("momentum_buffer", None)
+                continue
+            if not group["momentum"]:
+                block = table.local_part(buffer.to_dense() if buffer.is_sparse else buffer)
+                present["momentum_buffer"] = block.to(table.local.weight.device, torch.float32, copy=True)
         tensors = sharded.updates.state(part, group, table)
         for name, tensor in zip(STATE_NAMES[fused_step(part, group).rule], tensors, strict=True):
             if stored.get(name) is None:
@@ -151,6 +165,8 @@ def _require_fit(table: ShardedTable, optimizer: Optimizer, group: dict[str, Any
     rule = fused_step(optimizer, group).rule
     needed = dict.fromkeys(STATE_NAMES[rule], (table.rows, state_width(rule, table.width)))
     found = {name: tuple(v.shape) for name, v in stored.items() if isinstance(v, Tensor) and v.dim()}
+    if isinstance(optimizer, torch.optim.SGD) and found in ({}, {"momentum_buffer": (table.rows, table.width)}):
+        return
     if steps_taken(dict(stored)) and found != needed:
         raise ValueError(
             f"table '{table.name}' has the state {found or 'of plain SGD'}, but "

@@ -5,7 +5,9 @@ from pathlib import Path
 
 import pytest
 import torch
+from lightning.pytorch.callbacks import LambdaCallback, ModelCheckpoint
 from torchrec import DataType
+from torchrec.optim import KeyedOptimizerWrapper
 
 from lightning_rec.optim import SplitOptimizer
 from lightning_rec.strategies import consolidate
@@ -93,6 +95,33 @@ def test_a_half_precision_table_resumes_bit_for_bit_in_a_process_with_another_se
     for resumed, straight in (resumed_and_straight(1), run(resumed_and_straight, 2)[0]):
         assert straight["bags.embedding_bags.shared.weight"].dtype == torch.float16
         assert_same(resumed, straight, tolerance=0)
+
+
+@pytest.mark.parametrize("steps_with_momentum", [range(5, 10), [0, 1, 2, 3, 4, 7, 8, 9]], ids=["on", "off and on"])
+def test_sgd_resumes_with_momentum_that_was_switched_just_before_the_save(tmp_path, steps_with_momentum):
+    def switch(trainer, *_):
+        trainer.optimizers[0].param_groups[0]["momentum"] = 0.9 * (trainer.global_step in steps_with_momentum)
+
+    def sgd(model):
+        return torch.optim.SGD(model.parameters(), lr=0.05, momentum=0.9 * (0 in steps_with_momentum))
+
+    def straight_and_resumed():
+        switcher = LambdaCallback(on_train_batch_end=switch)
+        saver = ModelCheckpoint(tmp_path, "{step}", every_n_train_steps=5, save_top_k=-1)
+        straight = train(Toy(sgd), 2, "row_wise", callbacks=[switcher, saver], enable_checkpointing=True)
+        return straight, train(Toy(sgd, seed=1), 2, "column_wise", tmp_path / "step=5.ckpt", callbacks=[switcher])
+
+    assert_same(*run(straight_and_resumed)[0])
+
+
+def test_torchrecs_keyed_optimizer_resumes(tmp_path):
+    def keyed(model):
+        return KeyedOptimizerWrapper(dict(model.named_parameters()), partial(torch.optim.Adagrad, lr=0.05, eps=1e-3))
+
+    def straight_and_resumed():
+        return train(Toy(keyed), 2, save_in=tmp_path), train(Toy(keyed, seed=1), 2, resume=tmp_path / "step=5.ckpt")
+
+    assert_same(*run(straight_and_resumed)[0])
 
 
 def test_each_rank_gets_its_own_loader_state_back(tmp_path):
