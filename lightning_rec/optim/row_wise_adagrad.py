@@ -1,11 +1,11 @@
 """Adagrad with one accumulator per row."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import torch
 from torch import Tensor
-from torch.optim.optimizer import Optimizer, ParamsT
+from torch.optim.optimizer import Optimizer, ParamsT, StateDict
 
 
 class RowWiseAdagrad(Optimizer):
@@ -38,6 +38,10 @@ class RowWiseAdagrad(Optimizer):
                 raise ValueError(f"RowWiseAdagrad got {name}={value}. Give a value of 0 or more.")
         super().__init__(params, {**options, "maximize": maximize})
 
+    def load_state_dict(self, state_dict: StateDict) -> None:
+        super().load_state_dict(state_dict)
+        widen_sums(self, state_dict, [self])
+
     def step(self, closure: Callable[[], Any] | None = None) -> Any:
         with torch.enable_grad():
             loss = None if closure is None else closure()
@@ -67,3 +71,13 @@ class RowWiseAdagrad(Optimizer):
         rate = group["lr"] / (1 + (state["step"] - 1) * group["lr_decay"])
         divisor = state["sum"][rows].sqrt() + group["eps"]
         weight[rows] -= rate * grad / divisor.view(-1, *[1] * (grad.dim() - 1))
+
+
+def widen_sums(optimizer: Optimizer, loaded: StateDict, parts: Iterable[Optimizer]) -> None:
+    """Load the row-wise parts' sums again. torch casts state to its parameter's type, where small squares are lost."""
+    row_wise = {p for part in parts if isinstance(part, RowWiseAdagrad) for g in part.param_groups for p in g["params"]}
+    for group, saved_group in zip(optimizer.param_groups, loaded["param_groups"], strict=True):
+        for parameter, key in zip(group["params"], saved_group["params"], strict=True):
+            sums = loaded["state"].get(key, {}).get("sum")
+            if parameter in row_wise and sums is not None and parameter.element_size() < 4:
+                optimizer.state[parameter]["sum"] = sums.to(parameter.device, torch.float32, copy=True)

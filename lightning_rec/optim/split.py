@@ -9,6 +9,8 @@ import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
+from lightning_rec.optim.row_wise_adagrad import widen_sums
+
 OptimizerFactory = Callable[[Iterable[nn.Parameter]], Optimizer]
 
 _non_fused: ContextVar[frozenset[Tensor]] = ContextVar("non_fused", default=frozenset())
@@ -56,6 +58,10 @@ class JoinedOptimizer(Optimizer):
         # `load_state_dict` ends here, with new groups and new state.
         super().__setstate__(state)
         self._share()
+
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        super().load_state_dict(state_dict)
+        widen_sums(self, state_dict, parts_of(self.parts))
 
     def add_param_group(self, param_group: dict[str, Any]) -> None:
         """Give more parameters to the last part, which in a `SplitOptimizer` is that of the dense layers."""

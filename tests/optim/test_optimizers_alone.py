@@ -35,6 +35,19 @@ def test_row_wise_adagrad_is_adagrad_where_a_row_is_one_number():
     torch.testing.assert_close(list(ours), list(theirs))
 
 
+@pytest.mark.parametrize(
+    "build", [lambda m: RowWiseAdagrad(m.parameters()), lambda m: SplitOptimizer(m, RowWiseAdagrad, SGD)]
+)
+def test_the_row_wise_sums_of_a_half_precision_table_load_in_fp32(build):
+    model = make_model().bfloat16()
+    first, second = build(model), build(model)
+    train(model, [first], range(3))
+    second.load_state_dict(first.state_dict())
+    saved, loaded = (optimizer.state[model[0].weight]["sum"] for optimizer in (first, second))
+    assert not torch.equal(saved, saved.bfloat16().float())
+    torch.testing.assert_close(loaded, saved, rtol=0, atol=0)
+
+
 def make_model():
     torch.manual_seed(0)
     return nn.Sequential(nn.Embedding(5, 3), nn.Linear(3, 1))
