@@ -1,7 +1,7 @@
 """Chooses how each kernel is specialised, and so how its work maps to threads. See common.cuh.
 
 ``rows`` is the rows that a group keeps in flight, and ``blocks`` the blocks that must fit on one
-multiprocessor, which caps the registers. The values were tuned on an H100.
+multiprocessor, which caps the registers. The values were tuned on an H100, and the sweep borrows the update's.
 """
 
 from enum import IntEnum
@@ -23,7 +23,7 @@ _STORED = {torch.float32: "fp32", torch.float16: "fp16", torch.bfloat16: "bf16"}
 _KEYS = {torch.int32: "int", torch.int64: "i64"}
 _WARP = 32
 _MAX_ELEMENTS_PER_LANE = 8
-STATES = (0, 1, 1, 1, 2)
+STATES = (0, 1, 1, 1, 2, 3, 1, 2)
 """How many state tensors each rule of row_update.h has."""
 ROW_WISE_ADAGRAD = 3
 
@@ -100,9 +100,26 @@ def forward_program(shape: RowShape, short_bags: bool, weighted: bool) -> tuple[
 def update_program(shape: RowShape, key: torch.dtype, rule: int, task: Task) -> tuple[Program, int]:
     """The program, and how many sorted ids one group takes."""
     chunk = max(4, min(32, 2 * shape.lanes))
-    rows = 1 if shape.heavy and STATES[rule] and rule != ROW_WISE_ADAGRAD else 2
-    macros = {"rule": rule, "task": int(task), "chunk": chunk, "rows": rows, "blocks": 3 if shape.heavy else 4}
+    macros = {"chunk": chunk, **_step_macros(shape, rule, task)}
     return Program.of("update.cu", threads=THREADS, key=_KEYS[key], **shape._asdict(), **macros), chunk
+
+
+def sweep_tile(width: int) -> int:
+    """How many rows one block of a sweep takes: about 32 KiB of fp32 weights, and a stamp for each thread."""
+    return THREADS * min(8, ceil_div(32, width))
+
+
+@cache
+def sweep_program(shape: RowShape, rule: int, task: Task) -> Program:
+    macros = {"tile": sweep_tile(shape.width), **_step_macros(shape, rule, task)}
+    return Program.of("sweep.cu", threads=THREADS, **shape._asdict(), **macros)
+
+
+def _step_macros(shape: RowShape, rule: int, task: Task) -> dict[str, int]:
+    states = 0 if rule == ROW_WISE_ADAGRAD else STATES[rule]
+    rows = 1 if (shape.heavy and states) or states > 2 else 2
+    blocks = 4 if not shape.heavy else 2 if states > 2 else 3
+    return {"rule": rule, "task": int(task), "rows": rows, "blocks": blocks}
 
 
 @cache

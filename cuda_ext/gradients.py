@@ -11,8 +11,7 @@ from torch import Tensor
 
 from lightning_rec.cuda_ext import driver
 from lightning_rec.cuda_ext.geometry import (
-    ROW_WISE_ADAGRAD,
-    STATES,
+    THREADS,
     RowShape,
     Task,
     ceil_div,
@@ -22,9 +21,8 @@ from lightning_rec.cuda_ext.geometry import (
 )
 from lightning_rec.cuda_ext.inputs import address
 from lightning_rec.cuda_ext.sorting import Span, sort, spans
+from lightning_rec.cuda_ext.steps import TABLE, Steps
 
-_COEFFICIENTS = 11
-_TABLE = struct.Struct(f"8qi{_COEFFICIENTS}f")
 _SOURCE = struct.Struct("qII")
 _KEY_RANGE = struct.Struct("2q")
 _PARTS_OF_A_NORM = 32
@@ -47,42 +45,23 @@ def update(
     values: Tensor | None = None,
     origins: Tensor | None = None,
     first_keys: list[int] | None = None,
+    *,
+    idle: list[Tensor] | None = None,
+    clocks: list[int] | None = None,
 ) -> None:
     """The op ``tbe_update``."""
     if not ids:
         return
     sums = _RowSums(tables, sources, ids, offsets, weights, grads, keys, values, origins, first_keys)
-    device, dtype, per_table = sums.device, tables[0].dtype, STATES[rule]
-    first_scale = address(scales, "scales", torch.float32, device, len(tables))
+    steps, device = Steps(tables, states, rule, coefficients, noise, idle, clocks, scales), sums.device
     gate = address(status, "status", torch.int64, device, 3)
     for width, members in sums.by_width.items():
-        descriptors, alignment = [], 16
-        for index in members:
-            rows, weight = sums.rows[index], address(tables[index], "tables", dtype, device)
-            state = [0, 0]
-            for slot in range(per_table):
-                size = rows if rule == ROW_WISE_ADAGRAD else rows * width
-                state[slot] = address(states[index * per_table + slot], "state", torch.float32, device, size)
-                if rule != ROW_WISE_ADAGRAD and state[slot] % 16:
-                    alignment = dtype.itemsize
-            alignment = gcd(alignment, weight)
-            descriptors.append(
-                _TABLE.pack(
-                    sums.first_keys[index],
-                    rows,
-                    weight,
-                    *state,
-                    first_scale and first_scale + 4 * index,
-                    *noise[3 * index : 3 * index + 3],
-                    *coefficients[_COEFFICIENTS * index : _COEFFICIENTS * (index + 1)],
-                )
-            )
-        shape = row_shape(dtype, width, alignment, sums.alignment[width])
-        if rule == ROW_WISE_ADAGRAD and shape.slices > 1:
+        descriptors, alignment = steps.describe((index, sums.first_keys[index]) for index in members)
+        shape = row_shape(tables[0].dtype, width, alignment, sums.alignment[width])
+        tasks, squares = steps.tasks(shape), None
+        if len(tasks) > 1:
             squares = torch.empty(sums.count, shape.slices + 1, dtype=torch.float64, device=device)
-            sums.run(shape, descriptors, rule, (Task.MEASURE_FOR_STEP, Task.STEP), gate, squares)
-        else:
-            sums.run(shape, descriptors, rule, (Task.STEP,), gate)
+        sums.run(shape, descriptors, rule, tasks, gate, squares, marks=idle is not None)
 
 
 def squared_norms(
@@ -107,7 +86,7 @@ def squared_norms(
     slices = max((shape.slices for shape in shapes), default=1)
     squares = torch.zeros(sums.count, slices, dtype=torch.float64, device=device)
     for shape in shapes:
-        descriptors = [ranges[index].ljust(_TABLE.size, b"\0") for index in sums.by_width[shape.width]]
+        descriptors = [ranges[index].ljust(TABLE.size, b"\0") for index in sums.by_width[shape.width]]
         sums.run(shape, descriptors, 0, (Task.MEASURE_NORM,), 0, squares)
     totals = torch.empty(len(tables), _PARTS_OF_A_NORM, dtype=torch.float64, device=device)
     buffers = (driver.constant(device, b"".join(ranges)), sums.keys, squares, totals)
@@ -165,6 +144,7 @@ class _RowSums:
         tasks: tuple[Task, ...],
         status: int,
         squares: Tensor | None = None,
+        marks: bool = False,
     ) -> None:
         """Sum the gradient of each row of some tables of one width, and do each task with it in turn."""
         descriptors = driver.upload(self.device, b"".join(tables) + self.sources)
@@ -174,7 +154,7 @@ class _RowSums:
             partials = torch.empty(2 * chunks, shape.width, dtype=torch.float32, device=self.device)
             fields = (
                 descriptors.data_ptr(),
-                descriptors.data_ptr() + len(tables) * _TABLE.size,
+                descriptors.data_ptr() + len(tables) * TABLE.size,
                 *(self.keys.data_ptr(), self.values.data_ptr(), self.origins.data_ptr()),
                 status,
                 partials.data_ptr(),
@@ -187,7 +167,8 @@ class _RowSums:
                 ),
             )
             grid = ceil_div(chunks, shape.groups), shape.slices
-            driver.launch(self.device, program, {"sum_chunks": grid, "join_chunks": grid}, *fields)
+            first = {"mark_rows": (ceil_div(self.count, THREADS), 1)} if marks and task is Task.STEP else {}
+            driver.launch(self.device, program, {**first, "sum_chunks": grid, "join_chunks": grid}, *fields)
 
 
 @lru_cache(maxsize=256)

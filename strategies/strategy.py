@@ -20,11 +20,11 @@ from typing_extensions import override
 
 from lightning_rec._common.ranks import Ranks, control_group
 from lightning_rec._compat import lightning as _lightning
-from lightning_rec._compat.torchrec import take_in_backward_optimizers
 from lightning_rec.optim.split import JoinedOptimizer, declare_non_fused, parts_of
 from lightning_rec.strategies.checkpoints.checkpointer import Checkpointer
 from lightning_rec.strategies.failures.restarts import fresh_store
 from lightning_rec.strategies.failures.watchdog import Watchdog
+from lightning_rec.strategies.fused_optim.finding import take_in_backward_optimizers
 from lightning_rec.strategies.pipeline import loops
 from lightning_rec.strategies.pipeline.batch_parts import leaves
 from lightning_rec.strategies.pipeline.pipeline import Pipeline

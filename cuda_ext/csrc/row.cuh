@@ -11,29 +11,32 @@ namespace rec {
 enum Task { kStep, kMeasureForStep, kMeasureNorm };
 constexpr int kRule = REC_RULE, kTask = REC_TASK;
 constexpr bool kRowWise = kRule == kRowWiseAdagrad;
-constexpr bool kHasFirst = kRule == kMomentum || kRule == kAdagrad || kRule == kAdam, kHasSecond = kRule == kAdam;
+constexpr bool kHasFirst = kStates<kRule> > 0, kHasSecond = kStates<kRule> > 1, kHasThird = kStates<kRule> > 2;
 
 struct Table {
   i64 first_key, rows;
   void* weight;
   float* first;
   float* second;
+  float* third;
   const float* scale;
   unsigned long long seed;
   i64 first_row;
   int first_column;
   Coefficients coefficients;
+  Idle idle;
 };
 
 struct Row {
   Weights weight;
-  Floats first, second;
+  Floats first, second, third;
   float row_state = 0.0f;
 
   __device__ __forceinline__ void load(const Table& table, i64 row) {
     if constexpr (kTask != kMeasureNorm) weight.load<kOnce>(table.weight, row);
     if constexpr (kHasFirst) first.load<kOnce>(table.first, row);
     if constexpr (kHasSecond) second.load<kOnce>(table.second, row);
+    if constexpr (kHasThird) third.load<kOnce>(table.third, row);
     if (kRowWise && (kSlices == 1 || kTask == kMeasureForStep) && lane() == 0) row_state = table.first[row];
   }
 
@@ -76,14 +79,15 @@ struct Row {
     Weights stepped;
 #pragma unroll
     for (int i = 0; i < kElements; ++i) {
-      float m = first.get(i), v = second.get(i);
-      const float value = step_element<kRule>(c, rate, gradient[i], weight.get(i), m, v);
+      float m = first.get(i), v = second.get(i), peak = third.get(i);
+      const float value = step_element<kRule>(c, rate, gradient[i], weight.get(i), m, v, peak);
       stepped.set(i, Stored::round(value, element_noise(noise, table.first_column + column(i))));
-      first.set(i, m), second.set(i, v);
+      first.set(i, m), second.set(i, v), third.set(i, peak);
     }
     stepped.store<kOnce>(table.weight, row);
     if constexpr (kHasFirst) first.store<kOnce>(table.first, row);
     if constexpr (kHasSecond) second.store<kOnce>(table.second, row);
+    if constexpr (kHasThird) third.store<kOnce>(table.third, row);
   }
 };
 

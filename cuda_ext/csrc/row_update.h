@@ -2,7 +2,7 @@
 //
 // A kernel sums a row's gradient in fp32, passes each element through `prepare_gradient` and then `step_element`,
 // and stores the result, through `round_to_fp16` or `round_to_bf16` if the table is not fp32. Row-wise Adagrad
-// needs the whole prepared row first, for `row_wise_rate`.
+// needs the whole prepared row first, for `row_wise_rate`. A sweep does the same with a sum of zero.
 //
 // NVRTC has no standard headers, so this file includes none.
 #pragma once
@@ -18,7 +18,14 @@
 namespace rec {
 
 // The values of `Rule` in tbe/spec.py.
-enum Rule : int { kSgd, kMomentum, kAdagrad, kRowWiseAdagrad, kAdam };
+enum Rule : int { kSgd, kMomentum, kAdagrad, kRowWiseAdagrad, kAdam, kAmsgrad, kRmsprop, kRmspropMomentum };
+
+// How many numbers of state a rule keeps for each element.
+template <int kRule>
+constexpr int kStates = kRule == kAmsgrad                             ? 3
+                        : kRule == kAdam || kRule == kRmspropMomentum ? 2
+                        : kRule == kSgd || kRule == kRowWiseAdagrad   ? 0
+                                                                      : 1;
 
 // The fields of `Coefficients` in tbe/spec.py, which explains them, and then the gradient's clip value.
 struct Coefficients {
@@ -39,9 +46,10 @@ REC_INLINE float row_wise_rate(const Coefficients& c, float mean_square, float& 
   return c.lr / (REC_BUILTIN(sqrtf)(state) + c.eps);
 }
 
-// Returns the new weight. `first` and `second` are the element's state, where the rule has any.
+// Returns the new weight. `first`, `second` and `third` are the element's state, where the rule has any.
 template <int kRule>
-REC_INLINE float step_element(const Coefficients& c, float rate, float g, float weight, float& first, float& second) {
+REC_INLINE float step_element(const Coefficients& c, float rate, float g, float weight, float& first, float& second,
+                              float& third) {
   if constexpr (kRule == kMomentum) {
     first = c.beta1 * first + c.gain1 * g;
     return weight - c.lr * (c.lookahead != 0.0f ? g + c.beta1 * first : first);
@@ -50,13 +58,46 @@ REC_INLINE float step_element(const Coefficients& c, float rate, float g, float 
     return weight - c.lr * g / (REC_BUILTIN(sqrtf)(first) + c.eps);
   } else if constexpr (kRule == kRowWiseAdagrad) {
     return weight - rate * g;
-  } else if constexpr (kRule == kAdam) {
+  } else if constexpr (kRule == kAdam || kRule == kAmsgrad) {
     first = c.beta1 * first + c.gain1 * g;
     second = c.beta2 * second + c.gain2 * g * g;
-    return weight * c.shrink - c.lr * first / (REC_BUILTIN(sqrtf)(second) + c.eps);
+    if constexpr (kRule == kAmsgrad) third = second > third ? second : third;
+    return weight * c.shrink - c.lr * first / (REC_BUILTIN(sqrtf)(kRule == kAmsgrad ? third : second) + c.eps);
+  } else if constexpr (kRule == kRmsprop || kRule == kRmspropMomentum) {
+    first = c.beta1 * first + c.gain1 * g * g;
+    const float direction = g / (REC_BUILTIN(sqrtf)(first) + c.eps);
+    if constexpr (kRule == kRmspropMomentum) second = c.beta2 * second + direction;
+    return weight - c.lr * (kRule == kRmspropMomentum ? second : direction);
   } else {
     return weight - c.lr * g;
   }
+}
+
+// The fields of `Idle` in tbe/spec.py, which explains them. `stamps` is null for a table that is not swept.
+struct Idle {
+  unsigned* stamps;
+  const double* decays;
+  long long now, horizon, missed;
+};
+
+// A row is either updated in this step, or swept, or at rest.
+REC_INLINE bool is_swept(const Idle& idle, unsigned stamp) {
+  return static_cast<unsigned>(idle.now) - stamp - 1u < static_cast<unsigned>(idle.horizon);
+}
+
+REC_INLINE bool is_at_rest(const Idle& idle, unsigned stamp) {
+  return static_cast<unsigned>(idle.now) - stamp > static_cast<unsigned>(idle.horizon);
+}
+
+// How many steps before this one have passed the row's state by.
+REC_INLINE int missed_steps(const Idle& idle, unsigned stamp) {
+  const long long rested = idle.now - 1 - stamp - idle.horizon;
+  return static_cast<int>(rested < 0 ? 0 : rested < idle.missed ? rested : idle.missed);
+}
+
+// What those steps would have made of an element of the first or the second state tensor.
+REC_INLINE float catch_up(const Idle& idle, int missed, int slot, float state) {
+  return static_cast<float>(state * idle.decays[2 * missed + slot]);
 }
 
 // Stochastic rounding draws its bits from the element's place in the whole table, so that the result does not

@@ -6,8 +6,10 @@
 // `sum_chunks` finishes the runs that lie inside a chunk. Of the others it leaves partial sums: a chunk's *head*
 // belongs to a run that began earlier, and its *tail* to one that begins in it and goes on.
 // `join_chunks` adds each tail and the heads after it, and finishes those rows.
+// `mark_rows` goes before both where a sweep will follow.
 //
-// There are no atomics, and the order of every sum follows from the ids alone, so two runs give the same bits.
+// There are no floating-point atomics, and the order of every sum follows from the ids alone, so two runs give the
+// same bits.
 #include "keys.cuh"
 #include "row.cuh"
 
@@ -49,6 +51,40 @@ REC_INLINE int table_of(const Arguments& a, Key key) {
 }
 
 REC_INLINE Key key_at(const Arguments& a, i64 i) { return 0 <= i && i < a.count ? __ldg(a.keys + i) : -1; }
+
+// Stamps each distinct row, a thread for each entry. The groups then catch up the state of those that were at rest.
+extern "C" __global__ void __launch_bounds__(kThreads, REC_BLOCKS) mark_rows(const Arguments a) {
+  struct Lagging {
+    i64 row;
+    int table, missed;
+  };
+  __shared__ Lagging lagging[kThreads];
+  __shared__ unsigned count;
+  if (a.status && *a.status) return;
+  if (threadIdx.x == 0) count = 0;
+  __syncthreads();
+
+  const i64 i = static_cast<i64>(blockIdx.x) * kThreads + threadIdx.x;
+  const Key key = key_at(a, i);
+  const int t = key == key_at(a, i - 1) ? -1 : table_of(a, key);
+  if (t >= 0) {
+    const Idle idle = a.tables[t].idle;
+    const i64 row = key - a.tables[t].first_key;
+    const int missed = missed_steps(idle, idle.stamps[row]);
+    idle.stamps[row] = static_cast<unsigned>(idle.now);
+    if (kHasFirst && missed) lagging[atomicAdd(&count, 1u)] = {row, t, missed};
+  }
+  __syncthreads();
+
+  for (unsigned k = group(); k < count; k += kGroups) {
+    const Table& table = a.tables[lagging[k].table];
+    const int missed = lagging[k].missed;
+    for (i64 e = lagging[k].row * kWidth + lane(), end = (lagging[k].row + 1) * kWidth; e < end; e += kLanes) {
+      table.first[e] = catch_up(table.idle, missed, 0, table.first[e]);
+      if constexpr (kHasSecond) table.second[e] = catch_up(table.idle, missed, 1, table.second[e]);
+    }
+  }
+}
 
 extern "C" __global__ void __launch_bounds__(kThreads, REC_BLOCKS) sum_chunks(const Arguments a) {
   // The padding puts the groups of a warp on different banks.

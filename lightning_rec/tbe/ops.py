@@ -11,6 +11,8 @@ none), and the feature's first column in the lookup's gradient. All tables of a 
 On CUDA they also take the result of an earlier ``sort`` of the same lookups, which may have covered more
 tables or the same ones in another order. ``first_keys`` then gives, for each table, the rows that came
 before it in that sort.
+
+``idle`` holds each table's stamps and decays in turn, and ``clocks`` the three numbers of its ``spec.Idle``.
 """
 
 from collections.abc import Callable
@@ -22,14 +24,17 @@ import torch
 _IDS = "int[] sources, Tensor[] ids, Tensor[] offsets, Tensor?[] weights"
 _LOOKUPS = f"{_IDS}, Tensor[] grads"
 _SORTED = "Tensor? keys=None, Tensor? values=None, Tensor? origins=None, int[]? first_keys=None"
+_STEPS = "Tensor(a!)[] tables, Tensor(b!)[] states, int rule, float[] coefficients, int[] noise"
 _SCHEMAS = {
     # Returns fp32: [batch, sum of the features' widths] if pooled, else [ids, width].
     "forward": "(Tensor[] tables, int[] feature_tables, bool[] means, bool pooled, Tensor ids,"
     " Tensor offsets, Tensor? weights, Tensor(a!) status) -> Tensor",
     # `states` holds each table's state tensors in turn. `coefficients` holds a rec::Coefficients for each
     # table, and `noise` its seed for this step, first row and first column. `scales` is fp32, [tables].
-    "update": "(Tensor(a!)[] tables, Tensor(b!)[] states, int rule, float[] coefficients, int[] noise,"
-    f" Tensor? scales, {_LOOKUPS}, Tensor status, {_SORTED}) -> ()",
+    "update": f"({_STEPS}, Tensor? scales, {_LOOKUPS}, Tensor status, {_SORTED},"
+    " *, Tensor(c!)[]? idle=None, int[]? clocks=None) -> ()",
+    # Follows the update, and steps the rows that it did not stamp.
+    "sweep": f"({_STEPS}, Tensor[] idle, int[] clocks, Tensor status) -> ()",
     # Returns float64, [tables]: the squared 2-norm of each table's gradient, summed per distinct row first.
     "squared_norms": f"(Tensor[] tables, {_LOOKUPS}, {_SORTED}) -> Tensor",
 }
@@ -38,8 +43,8 @@ _module = cache(import_module)
 
 
 def _on_first_use(backend: str, name: str) -> Callable[..., object]:
-    def run(*args: object) -> object:
-        return getattr(_module(backend), name)(*args)
+    def run(*args: object, **kwargs: object) -> object:
+        return getattr(_module(backend), name)(*args, **kwargs)
 
     return run
 
@@ -54,5 +59,6 @@ _library.impl("tbe_sort", _on_first_use(_BACKENDS["CUDA"], "sort"), "CUDA")
 
 forward = torch.ops.lightning_rec.tbe_forward.default
 update = torch.ops.lightning_rec.tbe_update.default
+sweep = torch.ops.lightning_rec.tbe_sweep.default
 squared_norms = torch.ops.lightning_rec.tbe_squared_norms.default
 sort = torch.ops.lightning_rec.tbe_sort.default

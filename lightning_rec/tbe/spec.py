@@ -85,6 +85,9 @@ class Rule(IntEnum):
     ADAGRAD = 2
     ROW_WISE_ADAGRAD = 3
     ADAM = 4
+    AMSGRAD = 5
+    RMSPROP = 6
+    RMSPROP_MOMENTUM = 7
 
     def state_width(self, width: int) -> int:
         """How many columns each state tensor of a table has."""
@@ -108,9 +111,33 @@ class Coefficients(NamedTuple):
     """The first moment becomes ``beta1 * moment + gain1 * gradient``."""
     beta2: float = 0.0
     gain2: float = 0.0
-    """The second moment becomes ``beta2 * moment + gain2 * gradient ** 2``."""
+    """The second moment becomes ``beta2 * moment + gain2 * gradient ** 2``.
+
+    Under every rule ``beta1`` decays the first state tensor and ``beta2`` the second. So RMSprop's are its alpha and
+    its momentum.
+    """
     lookahead: float = 0.0
     """1 for Nesterov momentum."""
+
+
+NO_HORIZON = 2**32 - 1
+
+
+class Idle(NamedTuple):
+    """Which rows of a table a step sweeps. `IdleRows` keeps it from step to step.
+
+    The update stamps its rows with ``now``. The sweep then gives a gradient of zero to those that were stamped in the
+    ``horizon`` steps before. The others are *at rest*: only decoupled decay reaches them, and their state lags.
+    """
+
+    stamps: Tensor
+    """int32, ``[rows]``."""
+    decays: Tensor
+    """float64, ``[more than missed, 2]``. Row n has the products of each beta over the n steps before this one."""
+    now: int
+    horizon: int = NO_HORIZON
+    missed: int = 0
+    """The most steps by which any row's state lags."""
 
 
 class Step(NamedTuple):
@@ -119,6 +146,8 @@ class Step(NamedTuple):
     rule: Rule
     coefficients: Coefficients
     state: tuple[Tensor, ...] = ()
-    """Contiguous fp32: none for SGD, two for Adam, else one. Each has ``rule.state_width`` numbers for a row."""
+    """Contiguous fp32: the tensors that the rule keeps, each with ``rule.state_width`` numbers for a row."""
     number: int = 1
     """Counts the table's steps from 1."""
+    idle: Idle | None = None
+    """None leaves the rows without a gradient as they are."""

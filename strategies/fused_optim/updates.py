@@ -1,19 +1,23 @@
 """Makes an ordinary optimizer's ``step()`` update the fused tables that are among its parameters."""
 
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Container, Iterable, Iterator, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch.optim import Optimizer
+from torch.optim.optimizer import register_optimizer_step_pre_hook
 
 from lightning_rec.optim.split import parts_of
 from lightning_rec.strategies.fused_optim.gradients import Gradients
-from lightning_rec.strategies.fused_optim.rules import STATE_NAMES, Group, fused_step, no_fused_form, state_width
+from lightning_rec.strategies.fused_optim.rules import Group, fused_step, has_fused_form, no_fused_form, only_lazy
+from lightning_rec.strategies.fused_optim.state import TableState, steps_taken, with_plain_entries
+from lightning_rec.strategies.fused_optim.sweep_meter import SweepMeter
 from lightning_rec.strategies.tables.kernels import Kernels
 from lightning_rec.strategies.tables.table import ShardedTable, unguarded
-from lightning_rec.tbe.spec import Rule, Step
-from lightning_rec.tbe.storage import allocate
+from lightning_rec.tbe.spec import Gradient, Rule, Step
+
+__all__ = ["FusedUpdates", "steps_taken", "uses"]
 
 Use = tuple[Optimizer, Group, ShardedTable]
 
@@ -28,74 +32,96 @@ def uses(optimizers: Iterable[Optimizer], tables: Iterable[ShardedTable]) -> Ite
                     yield optimizer, group, table_of[id(parameter)]
 
 
-def steps_taken(state: dict[str, Any]) -> int:
-    """torch's SGD keeps no count, and has a momentum buffer only once it has stepped."""
-    return int(state.get("step", state.get("momentum_buffer") is not None))
-
-
 class FusedUpdates:
     """Hooks into each optimizer's step, and leaves its parameter groups as they are.
 
-    The groups are read anew at every step, so schedulers, and groups that are added later, need nothing more. The
-    tables' state lives in ``optimizer.state`` under torch's names, in fp32 and in the shape of this rank's shard.
+    The groups are read anew at every step, so schedulers, and groups that are added later, need nothing more. An
+    optimizer that Lightning does not know of is taken in at its first step.
+
+    Args:
+        lazy: The tables that are lazy whatever their optimizer is. It may grow.
     """
 
     def __init__(
-        self, optimizers: Sequence[Optimizer], tables: Sequence[ShardedTable], kernels: Kernels, gradients: Gradients
+        self,
+        optimizers: Sequence[Optimizer],
+        tables: Sequence[ShardedTable],
+        kernels: Kernels,
+        gradients: Gradients,
+        lazy: Container[ShardedTable],
     ) -> None:
-        self._optimizers, self._tables = list(parts_of(optimizers)), tables
+        self._given, self._tables, self._lazy = list(parts_of(optimizers)), tables, lazy
         self._table_of = {id(table.parameter): table for table in tables}
         self._kernels, self._gradients = kernels, gradients
         self._hidden: list[tuple[Tensor, Tensor | None]] = []
-        self._adopted: dict[tuple[Optimizer, ShardedTable, str], Tensor] = {}
+        self._states: dict[ShardedTable, dict[Optimizer, TableState]] = {table: {} for table in tables}
+        self._meters: dict[Optimizer, SweepMeter] = {}
+        self._hooked: set[Optimizer] = set()
+        self._stepped = False
+        # Dynamo meets the hooks in a compiled step, and cannot trace a recorded gradient.
+        self._update = torch.compiler.disable(self._update_tables)
+        self._handles = [register_optimizer_step_pre_hook(torch.compiler.disable(self._before_any_step))]
+        for optimizer in optimizers:
+            self._hook(optimizer)
         self._strays = self._unowned()
-        self._handles = [optimizer.register_step_pre_hook(self._before_step) for optimizer in self._optimizers]
-        self._handles += [optimizer.register_step_post_hook(self._after_step) for optimizer in self._optimizers]
         for optimizer, group, table in uses(optimizers, tables):
-            if table.parameter.requires_grad:
+            # Now, so that a lack of memory shows at once. A momentum buffer must not exist before its first step.
+            if table.parameter.requires_grad and not isinstance(optimizer, torch.optim.SGD):
                 self.state(optimizer, group, table)
 
+    def _hook(self, optimizer: Optimizer) -> None:
+        parts = list(parts_of([optimizer]))
+        # Some wrappers, such as TorchRec's, cannot take hooks.
+        wanted = [part for part in parts if has_fused_form(part) or any(uses([part], self._tables))]
+        for part in (part for part in wanted if part not in self._hooked):
+            self._handles.append(part.register_step_pre_hook(torch.compiler.disable(self._before_step)))
+            self._handles.append(part.register_step_post_hook(torch.compiler.disable(self._after_step)))
+        for each in {optimizer, *wanted} - self._hooked if wanted else ():
+            self._hooked.add(each)
+            if hasattr(each, "_optimizer_state_dict_post_hooks"):
+                self._handles.append(each.register_state_dict_post_hook(with_plain_entries, prepend=True))
+
+    def _before_any_step(self, optimizer: Optimizer, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+        """torch runs its global hooks first, and then the optimizer's own, those that are added here included."""
+        if optimizer in self._hooked:
+            return
+        # One of an unknown class may be a wrapper, around the optimizer that has the table.
+        if any(has_fused_form(part) or table in self._strays for part, _, table in uses([optimizer], self._tables)):
+            self._hook(optimizer)
+
     def _unowned(self) -> set[ShardedTable]:
-        return set(self._tables) - {table for _, _, table in uses(self._optimizers, self._tables)}
+        return set(self._tables) - {table for _, _, table in uses(self._hooked, self._tables)}
+
+    def drop_stray_gradients(self) -> None:
+        """Call before each batch. No ``zero_grad()`` will ever drop the lookups of a table that no optimizer has."""
+        if self._strays and self._stepped:
+            self._strays, self._stepped = self._unowned(), False
+            for table in self._strays:
+                table.parameter.grad = None
 
     def serves(self, optimizers: Sequence[Optimizer]) -> bool:
-        return list(parts_of(optimizers)) == self._optimizers
+        return list(parts_of(optimizers)) == self._given
 
     def remove(self) -> None:
         for handle in self._handles:
             handle.remove()
+        for states in self._states.values():
+            for state in states.values():
+                state.stop_sweeping()
 
-    def state(self, optimizer: Optimizer, group: Group, table: ShardedTable, rule: Rule | None = None) -> list[Tensor]:
-        """The table's state tensors. Makes those that are missing, and takes in those that someone else put there."""
-        rule = fused_step(optimizer, group).rule if rule is None else rule
-        state = optimizer.state[table.parameter]
-        if not isinstance(state.get("step"), Tensor):
-            taken = steps_taken(state)
-            state["step"] = taken if isinstance(optimizer, torch.optim.SparseAdam) else torch.tensor(float(taken))
-        tensors = []
-        for index, name in enumerate(STATE_NAMES[rule]):
-            given = state.get(name)
-            if given is None or given is not self._adopted.get((optimizer, table, name)):
-                tensor = self._storage(table, rule, index, given)
-                if given is None:
-                    tensor.fill_(group.get("initial_accumulator_value", 0.0))
-                elif given is not tensor:
-                    tensor.copy_(given if given.shape == tensor.shape else table.local_part(given))
-                given = state[name] = self._adopted[optimizer, table, name] = tensor
-            tensors.append(given)
-        return tensors
+    def state(self, optimizer: Optimizer, group: Group, table: ShardedTable) -> list[Tensor]:
+        """The table's state tensors, up to date. Makes those that are missing."""
+        state = self._state(optimizer, table)
+        state.settle()
+        return list(state.tensors(group, fused_step(optimizer, group).rule))
 
-    def _storage(self, table: ShardedTable, rule: Rule, index: int, given: Tensor | None) -> Tensor:
-        weight = table.local.weight
-        shape = len(weight), state_width(rule, weight.shape[1])
-        if fixed := self._kernels.owner(table.local).state(table.local, rule):
-            return fixed[index]
-        fits = type(given) is Tensor and (given.shape, given.dtype, given.device) == (
-            shape,
-            torch.float32,
-            weight.device,
-        )
-        return given.contiguous() if given is not None and fits else allocate(shape, torch.float32, weight.device)
+    def _state(self, optimizer: Optimizer, table: ShardedTable) -> TableState:
+        states = self._states[table]
+        if optimizer not in states:
+            # A backend has memory for the state of one optimizer.
+            backend = self._kernels.native if states else self._kernels.owner(table.local)
+            states[optimizer] = TableState(optimizer, table, backend)
+        return states[optimizer]
 
     def _before_step(
         self, optimizer: Optimizer, args: tuple[Any, ...], kwargs: dict[str, Any]
@@ -119,63 +145,69 @@ class FusedUpdates:
             for parameter, grad in self._hidden:
                 parameter.grad = grad
         self._hidden.clear()
-        if self._strays:
-            # No `zero_grad()` will ever drop the lookups of a table that no optimizer has.
-            self._strays = self._unowned()
-            for table in self._strays:
-                table.parameter.grad = None
-
-    def _update(self, optimizer: Optimizer) -> None:
-        with torch.no_grad(), unguarded():
-            self._update_tables(optimizer)
+        self._stepped = True
 
     def _update_tables(self, optimizer: Optimizer) -> None:
-        self._kernels.native.faults.wait()
-        table_of, exists = self._table_of.get, self._gradients.exists
-        groups = [
-            (group, [table for p in group["params"] if (table := table_of(id(p))) and exists(table)])
-            for group in optimizer.param_groups
-        ]
-        due = [table for _, tables in groups for table in tables]
-        if not due:
-            return
-        # The loss scaler leaves unscaling and skipping to optimizers that were built with fused=True.
-        grad_scale, found_inf = getattr(optimizer, "grad_scale", None), getattr(optimizer, "found_inf", None)
-        if found_inf is None or not found_inf.item():
-            if grad_scale is not None:
-                for table in due:
-                    self._gradients.scale(table, grad_scale.reciprocal())
-            steps = [step for group, tables in groups if tables for step in self._next_steps(optimizer, group, tables)]
-            self._kernels.update(zip(self._gradients.final(due), steps, strict=True))
-            self._gradients.version += 1
-        # With no gradient, torch's own step passes the tables by.
-        self._hidden = [(table.parameter, table.parameter.grad) for table in due]
-        for parameter, _ in self._hidden:
-            parameter.grad = None
+        with torch.no_grad(), unguarded():
+            self._kernels.native.faults.wait()
+            table_of, exists = self._table_of.get, self._gradients.exists
+            groups = [
+                (group, [table for p in group["params"] if (table := table_of(id(p))) and exists(table)])
+                for group in optimizer.param_groups
+            ]
+            due = [table for _, tables in groups for table in tables]
+            # The loss scaler leaves unscaling and skipping to optimizers that were built with fused=True.
+            grad_scale, found_inf = getattr(optimizer, "grad_scale", None), getattr(optimizer, "found_inf", None)
+            if due and (found_inf is None or not found_inf.item()):
+                if grad_scale is not None:
+                    for table in due:
+                        self._gradients.scale(table, grad_scale.reciprocal())
+                gradients = self._gradients.final(due)
+                steps = [step for group, tables in groups if tables for step in self._steps(optimizer, group, tables)]
+                self._apply(optimizer, due, list(zip(gradients, steps, strict=True)))
+                self._gradients.version += 1
+            # With no gradient, torch's own step passes the tables by.
+            self._hidden = [(table.parameter, table.parameter.grad) for table in due]
+            for parameter, _ in self._hidden:
+                parameter.grad = None
 
-    def _next_steps(self, optimizer: Optimizer, group: Group, tables: Sequence[ShardedTable]) -> list[Step]:
+    def _apply(self, optimizer: Optimizer, due: list[ShardedTable], updates: list[tuple[Gradient, Step]]) -> None:
+        self._kernels.update(updates)
+        # A shard that got no id in this step is swept too.
+        swept = {table: update for table, update in zip(due, updates, strict=True) if update[1].idle}
+        if not swept:
+            return
+        if optimizer not in self._meters:
+            self._meters[optimizer] = SweepMeter(self._kernels.ranks, list(swept))
+        with self._meters[optimizer].timing():
+            self._kernels.native.sweep(list(swept.values()))
+
+    def _steps(self, optimizer: Optimizer, group: Group, tables: Sequence[ShardedTable]) -> list[Step]:
         """Count a step for each table. This runs for every table at every step, so it shares what it can."""
         if obstacle := no_fused_form(optimizer, group):
             raise _unplanned(tables[0], obstacle)
-        shared: dict[int, Step] = {}
-        steps, states = [], [optimizer.state[table.parameter] for table in tables]
-        for table, state in zip(tables, states, strict=True):
+        lazy_if_sparse = [only_lazy(optimizer, group, sparse) for sparse in (False, True)]
+        shared: dict[tuple[int, bool, bool], Step] = {}
+        steps, counts = [], []
+        for table in tables:
             table.follow_parameter()
-            number = steps_taken(state) + 1
-            if number not in shared:
-                shared[number] = fused_step(optimizer, group, number)
-            rule, coefficients, _, _ = shared[number]
-            tensors = self.state(optimizer, group, table, rule)
-            if rule is Rule.ROW_WISE_ADAGRAD:
-                if table.placement.splits_columns:
-                    raise _unplanned(table, "row-wise Adagrad on a column-wise table")
-                tensors = [tensors[0].view(-1)]
-            steps.append(Step(rule, coefficients, tuple(tensors), number))
+            table.lazy = table in self._lazy or lazy_if_sparse[table.module.sparse]
+            entry, state = optimizer.state[table.parameter], self._state(optimizer, table)
+            key = steps_taken(entry) + 1, table.lazy, dict.get(entry, "momentum_buffer") is None
+            if key not in shared:
+                shared[key] = fused_step(optimizer, group, *key)
+            rule, coefficients, _, number, _ = shared[key]
+            if rule is Rule.ROW_WISE_ADAGRAD and table.placement.splits_columns:
+                raise _unplanned(table, "row-wise Adagrad on a column-wise table")
+            step = Step(rule, coefficients, state.tensors(group, rule), number)
+            idle = state.idle(step)
+            steps.append(step._replace(idle=idle) if idle else step)
+            counts.append(entry["step"])
         if isinstance(optimizer, torch.optim.SparseAdam):
-            for state in states:
-                state["step"] += 1
+            for table in tables:
+                optimizer.state[table.parameter]["step"] += 1
         else:
-            torch._foreach_add_([state["step"] for state in states], 1)
+            torch._foreach_add_(counts, 1)
         return steps
 
 

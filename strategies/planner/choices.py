@@ -1,4 +1,4 @@
-"""Decides each table's place and kernel, from the user's options and the table's optimizers."""
+"""Decides each table's place, kernel and update rule, from the user's options and the table's optimizers."""
 
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
@@ -9,13 +9,15 @@ from torch.optim import Optimizer
 
 from lightning_rec._common.ranks import Ranks
 from lightning_rec.optim import SplitOptimizer
-from lightning_rec.strategies.fused_optim.rules import Group, fused_step, no_fused_form
+from lightning_rec.strategies.fused_optim.finding import is_in_backward
+from lightning_rec.strategies.fused_optim.rules import Group, fused_step, no_fused_form, only_lazy
 from lightning_rec.strategies.fused_optim.updates import uses
 from lightning_rec.strategies.planner.planner import TableConstraints, plan
 from lightning_rec.strategies.tables.discovery import Found, is_named, require_known
 from lightning_rec.strategies.tables.placement import KINDS, Kind, Placement
 from lightning_rec.strategies.tables.table import ShardedTable
 from lightning_rec.tbe.backends.choice import Choice, choose_kernel, prefers_fbgemm
+from lightning_rec.tbe.idle import needs_sweep
 from lightning_rec.tbe.spec import Rule, Step
 
 
@@ -28,16 +30,30 @@ class PlanEntry(NamedTuple):
     """None for an ordinary parameter."""
     optimizers: list[str]
     steps: list[Step]
+    lazy: bool
+
+    @property
+    def rule_matters(self) -> bool:
+        """Whether the lazy rule and the exact one give different numbers."""
+        return any(needs_sweep(step.rule, step.coefficients) for step in self.steps)
 
 
 class Choices:
     """It adds the tables whose optimizer has no fused form to ``found.unfused``, and changes nothing else."""
 
     def __init__(
-        self, found: Found, ranks: Ranks, sharding: str | Mapping[str, str], use_experimental_tbe: bool | None
+        self,
+        found: Found,
+        ranks: Ranks,
+        sharding: str | Mapping[str, str],
+        use_experimental_tbe: bool | None,
+        lazy_updates: bool | Sequence[str],
     ) -> None:
         if not isinstance(sharding, str):
             require_known("sharding", sharding, found.tables)
+        if not isinstance(lazy_updates, bool):
+            require_known("lazy_updates", lazy_updates, found.tables)
+        self._lazy_updates = lazy_updates
         self._found, self._ranks = found, ranks
         self._sharding, self._use_experimental_tbe = sharding, use_experimental_tbe
 
@@ -45,10 +61,13 @@ class Choices:
     def _fused(self) -> list[ShardedTable]:
         return [table for table in self._found.tables if table not in self._found.unfused]
 
-    def make(self, optimizers: Sequence[Optimizer]) -> dict[ShardedTable, PlanEntry]:
-        """Collective."""
+    def make(self, optimizers: Sequence[Optimizer], held: Sequence[Optimizer]) -> dict[ShardedTable, PlanEntry]:
+        """Collective. ``held`` are further optimizers, which count for the tables that the others leave out."""
         groups: dict[ShardedTable, list[tuple[Optimizer, Group]]] = defaultdict(list)
         for optimizer, group, table in uses(optimizers, self._found.tables):
+            groups[table].append((optimizer, group))
+        left_out = [table for table in self._found.tables if table not in groups]
+        for optimizer, group, table in uses(held, left_out):
             groups[table].append((optimizer, group))
         self._unfuse(groups)
         steps = {table: [fused_step(*use) for use in groups[table]] for table in self._fused}
@@ -67,12 +86,19 @@ class Choices:
             switch, device, width = self._use_experimental_tbe, self._ranks.device, placement.shards[0].width
             choice = None if need.unfused else choose_kernel(switch, device, table.dtype, width, steps[table])
             names = [type(optimizer).__name__ for optimizer, _ in groups[table]]
-            entries[table] = PlanEntry(need, placement, choice, names, steps.get(table, []))
+            lazy = any(only_lazy(*use, table.module.sparse) for use in groups[table])
+            lazy = lazy or (not need.unfused and self.asks_for_lazy(table))
+            entries[table] = PlanEntry(need, placement, choice, names, steps.get(table, []), lazy)
         return entries
 
     def _present_placement(self, need: TableConstraints) -> Placement:
         everywhere = Placement.over("data_parallel", range(self._ranks.size), need.table.rows, need.table.width)
         return everywhere if need.unfused else need.table.placement
+
+    def asks_for_lazy(self, table: ShardedTable) -> bool:
+        asked = self._lazy_updates
+        named = asked if isinstance(asked, bool) else any(is_named(table, pattern) for pattern in asked)
+        return named or is_in_backward(table.parameter)
 
     def forced_kind(self, table: ShardedTable) -> Kind | None:
         sharding = self._sharding
@@ -87,8 +113,8 @@ class Choices:
             rank_zero_warn(
                 f"{' and '.join(dict.fromkeys(obstacles.values()))} has no fused form, so "
                 f"{', '.join(repr(table.name) for table in obstacles)} will not be sharded or fused: every rank holds "
-                "them in full, and they train as ordinary parameters. SGD, Adagrad, RowWiseAdagrad, Adam, AdamW and "
-                "SparseAdam are fused, and SplitOptimizer gives one of them to the tables alone."
+                "them in full, and they train as ordinary parameters. SGD, Adagrad, RowWiseAdagrad, RMSprop, Adam, "
+                "AdamW and SparseAdam are fused, and SplitOptimizer gives one of them to the tables alone."
             )
 
     def _need(self, table: ShardedTable, steps: list[Step], trained: bool, may_replicate: bool) -> TableConstraints:

@@ -5,12 +5,11 @@ from collections.abc import Sequence
 from tabulate import tabulate
 
 from lightning_rec._common.ranks import Ranks
-from lightning_rec.strategies.fused_optim.rules import leaves_other_rows_alone
 from lightning_rec.strategies.planner.choices import PlanEntry
 from lightning_rec.strategies.planner.planner import format_bytes
 
-_LOOKED_UP_ROWS = (
-    "A fused table's rows change only in steps that look them up, as under torch.optim.SparseAdam. "
+_LAZY = (
+    "A lazy table's rows change only in steps that look them up, as under torch.optim.SparseAdam. "
     "With Adam, momentum or weight decay, that differs from a dense update."
 )
 
@@ -27,12 +26,12 @@ def describe_plan(rows: Sequence[PlanEntry], ranks: Ranks) -> str:
         disable_numparse=True,
         colalign=["right" if name in ("Rows", "Width", "Memory") else "left" for name in shown],
     )
-    lazy = not all(leaves_other_rows_alone(step) for row in rows for step in row.steps)
-    return "\n".join([f"{heading} (memory includes optimizer state):", table, *([_LOOKED_UP_ROWS] if lazy else [])])
+    lazy = any(row.lazy and row.rule_matters for row in rows)
+    return "\n".join([f"{heading} (memory includes optimizer state):", table, *([_LAZY] if lazy else [])])
 
 
 def _cells(row: PlanEntry) -> dict[str, str]:
-    need, placement, kernel, optimizers, _ = row
+    need, placement, kernel, optimizers, _, lazy = row
     holders = [shard.rank for shard in placement.shards]
     unbroken = len(holders) > 2 and holders == list(range(holders[0], holders[-1] + 1))
     return {
@@ -45,5 +44,6 @@ def _cells(row: PlanEntry) -> dict[str, str]:
         "Memory": format_bytes(sum(need.bytes_in(shard) for shard in placement.shards)),
         "Kernel": "torch" if kernel is None else kernel.name,
         "Optimizer": ", ".join(optimizers),
+        "Rule": ("lazy" if lazy else "exact") if optimizers else "",
         "Note": need.unfused or (kernel and kernel.reason) or "",
     }

@@ -6,10 +6,12 @@ from dataclasses import dataclass
 from typing import Any
 
 import torch
+from lightning.pytorch.utilities import rank_zero_warn
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from lightning_rec._common.ranks import Ranks
+from lightning_rec.strategies.fused_optim.finding import held_optimizers
 from lightning_rec.strategies.fused_optim.gradients import Gradients
 from lightning_rec.strategies.fused_optim.updates import FusedUpdates, steps_taken, uses
 from lightning_rec.strategies.lookup import modules
@@ -47,9 +49,12 @@ class ShardedModel:
                 )
         self._found = find_tables(model, options.selection, placed)
         self.tables, self.unfused = self._found.tables, self._found.unfused
-        self._choices = Choices(self._found, ranks, options.sharding, options.use_experimental_tbe)
+        self._choices = Choices(
+            self._found, ranks, options.sharding, options.use_experimental_tbe, options.lazy_updates
+        )
         self._seed = ranks.gather(torch.initial_seed())[0]
         self._plan: dict[ShardedTable, PlanEntry] = {}
+        self._lazy: set[ShardedTable] = set()
 
     @property
     def fused(self) -> list[ShardedTable]:
@@ -66,8 +71,11 @@ class ShardedModel:
         return attaching.held([t for t in self.tables if t.parameter.is_meta or not t.replicated or t in fused])
 
     def plan(self, optimizers: Sequence[Optimizer]) -> list[PlanEntry]:
-        """Choose each table's place and kernel, or refuse. Nothing is allocated yet."""
-        self._plan = self._choices.make(optimizers)
+        """Choose each table's place, kernel and rule, or refuse. Nothing is allocated yet."""
+        self._plan = self._choices.make(optimizers, held_optimizers(self._model) if optimizers else [])
+        self._lazy = set(filter(self._choices.asks_for_lazy, self.fused))
+        for table, entry in self._plan.items():
+            table.lazy = entry.lazy
         return list(self._plan.values())
 
     def place_unfused(self) -> bool:
@@ -84,7 +92,7 @@ class ShardedModel:
     def build(self, optimizers: Sequence[Optimizer]) -> None:
         """Move the fused tables to their places, and route the model's lookups and the optimizers' steps to them."""
         fused = self.fused
-        for optimizer, _, table in uses(optimizers, fused):
+        for optimizer, _, table in uses([*optimizers, *held_optimizers(self._model)] if optimizers else [], fused):
             # Adagrad makes state for the whole table as soon as it is built.
             if not steps_taken(optimizer.state.get(table.parameter, {})):
                 optimizer.state.pop(table.parameter, None)
@@ -105,17 +113,40 @@ class ShardedModel:
             if self.updates.serves(optimizers):
                 return
             self.updates.remove()
-        self.updates = FusedUpdates(optimizers, self.fused, self.dispatcher.kernels, self.dispatcher.gradients)
+        self.updates = FusedUpdates(
+            optimizers, self.fused, self.dispatcher.kernels, self.dispatcher.gradients, self._lazy
+        )
+
+    def start_batch(self) -> None:
+        """Call before each training step."""
+        if self.updates is not None:
+            self.updates.drop_stray_gradients()
 
     def record(self) -> dict[str, Any]:
         """What a checkpoint must keep of the tables, beside their weights and optimizer state."""
-        return {"seeds": {table.path: table.local.seed for table in self.fused}}
+        return {
+            "seeds": {table.path: table.local.seed for table in self.fused},
+            "rules": {table.path: "lazy" if table.lazy else "exact" for table in self.fused},
+        }
 
     def restore(self, record: Mapping[str, Any] | None) -> None:
         """``record`` is None for a checkpoint that another strategy saved."""
         seeds = (record or {}).get("seeds", {})
         for table in self.tables:
             table.local.seed = seeds.get(table.path, table.local.seed)
+        # Before there was a choice, every fused table was lazy.
+        rules = (record or {}).get("rules", dict.fromkeys(seeds, "lazy"))
+        # Their idle rows hold stale momentum, which a sweep would apply all at once.
+        stay_lazy = [table for table in self.fused if rules.get(table.path) == "lazy" and not table.lazy]
+        self._lazy.update(stay_lazy)
+        for table in stay_lazy:
+            table.lazy = True
+        if names := ", ".join(repr(table.name) for table in stay_lazy if self._plan[table].rule_matters):
+            rank_zero_warn(
+                f"The checkpoint was trained with lazy updates of {names}, so this run goes on lazily: their rows "
+                "change only in steps that look them up. Pass lazy_updates=True to say that you want this. For torch's "
+                "rule, load the weights alone and start a new run."
+            )
 
     def release(self) -> None:
         """End the run. A model that this rank holds in full becomes a plain model again."""

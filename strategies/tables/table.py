@@ -78,7 +78,7 @@ class ShardedTable:
         self.placement = Placement.over("data_parallel", [0], self.rows, self.width)
         self.ranks: Ranks | None = None
         """None until the table has been placed."""
-        self.lazy = True
+        self.lazy = False
         """Whether rows change only in steps that look them up. Otherwise the optimizer's rule reaches every row."""
 
     @property

@@ -15,7 +15,7 @@ from lightning_rec.cuda_ext import compiler, driver
 from lightning_rec.tbe import ops
 from lightning_rec.tbe.backends.early_sort import EarlySort
 from lightning_rec.tbe.backends.native import NativeKernel
-from lightning_rec.tbe.spec import Layout
+from lightning_rec.tbe.spec import Idle, Layout
 
 SHIM = Path(__file__).parents[1] / "support" / "shim.h"
 FAILURES = (None, "a barrier or shuffle that not all threads reach", "a misaligned access", "a wrong size or lane")
@@ -76,8 +76,17 @@ class OnGpu:
         return output.cpu()
 
     def update(self, updates):
-        steps = [step._replace(state=tuple(map(self._tensor, step.state))) for _, step in updates]
-        self.kernel.update([(self._gradient(g), step) for (g, _), step in zip(updates, steps, strict=True)])
+        self._step(self.kernel.update, updates)
+
+    def sweep(self, updates):
+        self._step(self.kernel.sweep, updates)
+
+    def _step(self, function, updates):
+        def twin_of(step):
+            idle = step.idle and Idle(*map(self._tensor, step.idle[:2]), *step.idle[2:])
+            return step._replace(state=tuple(map(self._tensor, step.state)), idle=idle)
+
+        function([(self._gradient(gradient), twin_of(step)) for gradient, step in updates])
         for original, _, twin in self.tensors.values():
             if not torch.equal(original, twin.cpu()):
                 original.copy_(twin)

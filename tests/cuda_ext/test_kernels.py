@@ -7,12 +7,13 @@ import pytest
 import torch
 
 from lightning_rec.cuda_ext import compiler
+from lightning_rec.cuda_ext.geometry import sweep_tile
 from lightning_rec.cuda_ext.sorting import sort_pairs
 from lightning_rec.tbe import ops
 from lightning_rec.tbe.spec import Coefficients, Feature, Gradient, Layout, Rule, Step, Table
 from tests.cuda_ext.backends import Emulator, OnGpu
 from tests.tbe import reference
-from tests.tbe.cases import DTYPES, WIDTHS, Draw, check_forward, check_update, lookup_of, state_for
+from tests.tbe.cases import DTYPES, WIDTHS, Draw, check_forward, check_sweep, check_update, lookup_of, state_for
 
 SGD = Step(Rule.SGD, Coefficients(lr=0.1))
 
@@ -52,9 +53,12 @@ def one_table(rows, width, ids, length=1, dtype=torch.float32):
 
 
 def random_cases():
-    """A width costs compilations, so a case takes two. Emulation takes each rule and type once or more."""
+    """A width costs compilations, so a case takes two. Emulation leaves the other rules to the sweep's test."""
     for case, (rule, dtype) in enumerate(itertools.product(Rule, DTYPES)):
-        values, name = (case, rule, dtype, (WIDTHS[case], WIDTHS[-1 - case])), f"{rule.name}-{dtype}"
+        values, name = (
+            (case, rule, dtype, (WIDTHS[case % len(WIDTHS)], WIDTHS[-1 - case % len(WIDTHS)])),
+            f"{rule.name}-{dtype}",
+        )
         yield pytest.param("gpu", *values, marks=pytest.mark.gpu, id=f"gpu-{name}")
         if case in (0, 4, 8, 10, 12):
             yield pytest.param("emulated", *values, id=f"emulated-{name}")
@@ -64,6 +68,41 @@ def random_cases():
 def test_random_steps_equal_the_reference(kernel, case, rule, dtype, widths):
     for seed in range(12 if isinstance(kernel, OnGpu) else 4):
         random_step(kernel, 100 * case + seed, rule, dtype, widths)
+
+
+@pytest.mark.parametrize(
+    ("rule", "dtype", "width"),
+    [
+        (Rule.SGD, torch.float32, 16),
+        (Rule.MOMENTUM, torch.float16, 2),
+        (Rule.ADAGRAD, torch.float32, 1),
+        (Rule.ROW_WISE_ADAGRAD, torch.float32, 64),
+        (Rule.ROW_WISE_ADAGRAD, torch.float32, 1280),
+        (Rule.ADAM, torch.float32, 257),
+        (Rule.AMSGRAD, torch.bfloat16, 16),
+        (Rule.RMSPROP, torch.float32, 16),
+        (Rule.RMSPROP_MOMENTUM, torch.float32, 7),
+    ],
+    ids=str,
+)
+def test_a_sweep_steps_the_other_rows_and_passes_by_those_at_rest(kernel, rule, dtype, width):
+    for seed in range(6 if isinstance(kernel, OnGpu) else 2):
+        check_sweep(kernel, seed, rule, dtype, [width], rows=(0, 3, sweep_tile(width) + 70))
+
+
+def test_a_sweep_draws_the_bits_of_the_host_kernel(kernel):
+    table = Table("t", torch.randn(150, 16).bfloat16(), seed=7, first_row=2**33, first_column=5)
+    before, on_host, idle = table.weight.clone(), table.weight.clone(), Draw(1).idle(table, Rule.AMSGRAD)
+    # With a rate of zero, there is no rounding but that of the shrunk weight.
+    step = Step(Rule.AMSGRAD, Coefficients(0.0, 1.0, shrink=0.99), state_for(table, Rule.AMSGRAD), 4, idle)
+    noise = [(7 + 4 * 0x2545F4914F6CDD1D) % 2**63, 2**33, 5]
+    torch.ops.lightning_rec.tbe_sweep(
+        *([on_host], list(state_for(table, step.rule)), step.rule, [*step.coefficients, torch.inf], noise),
+        *(idle[:2], idle[2:], torch.zeros(3, dtype=torch.int64)),
+    )
+    kernel.sweep([(Gradient(table), step)])
+    assert torch.equal(table.weight, on_host)
+    assert (table.weight != before).any(dim=1).all()
 
 
 @pytest.mark.parametrize(
@@ -212,12 +251,14 @@ def test_offsets_that_do_not_fit_the_ids_are_named_before_the_ids_that_they_misp
     assert kernel.squared_norms([Gradient(table, [lookup]) for table in lookup.layout.tables]).shape == (2,)
 
 
-def test_an_update_does_nothing_while_a_fault_stands(kernel):
+def test_an_update_and_a_sweep_do_nothing_while_a_fault_stands(kernel):
     lookup = one_table(3, 16, torch.arange(300) % 3)
     table = lookup.layout.tables[0]
     before = table.weight.clone()
     kernel.faults.status[0] = 1
-    kernel.update([(Gradient(table, [lookup]), SGD)])
+    step = Step(Rule.SGD, Coefficients(0.1, l2=0.1), idle=Draw(0).idle(table, Rule.SGD))
+    kernel.update([(Gradient(table, [lookup]), step)])
+    kernel.sweep([(Gradient(table), step)])
     assert torch.equal(table.weight, before)
 
 

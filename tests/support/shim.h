@@ -156,7 +156,7 @@ inline unsigned __ballot_sync(unsigned mask, bool flag) {
 
 inline void __syncwarp() { __ballot_sync(0xFFFFFFFFu, false); }
 inline int __popc(unsigned bits) { return __builtin_popcount(bits); }
-inline void atomicAdd(unsigned* address, unsigned value) { *address += value; }
+inline unsigned atomicAdd(unsigned* address, unsigned value) { return (*address += value) - value; }
 
 template <typename T>
 T atomicMax(T* address, T value) {

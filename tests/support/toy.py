@@ -207,7 +207,7 @@ def assert_same(actual, expected, tolerance=1e-5):
 class Reference:
     """A model in float64, with its collections computed bag by bag, and ordinary dense gradients.
 
-    ``step`` holds the looked-up-rows rule: rows that no lookup touched get back their values and their state.
+    Under ``lazy``, True or some tables' names, rows that no lookup touched get back their values and their state.
     """
 
     def __init__(self, model):
@@ -255,15 +255,16 @@ class Reference:
         (scale * loss).backward()
         return loss.detach()
 
-    def step(self, lazy=True):
+    def step(self, lazy=False):
         for optimizer in self.optimizers:
             self._step(optimizer, lazy)
 
     def _step(self, optimizer, lazy):
-        kept = []
+        kept, names = [], {weight: name.split(".")[-2:][0] for name, weight in self.model.named_parameters()}
         for group in optimizer.param_groups:
             for weight in group["params"]:
-                if lazy and weight in self.touched and weight.grad is not None:
+                is_lazy = lazy if isinstance(lazy, bool) else names[weight] in lazy
+                if is_lazy and weight in self.touched and weight.grad is not None:
                     rest = torch.tensor(sorted(set(range(len(weight))) - self.touched[weight]), dtype=torch.int64)
                     state = {k: v[rest] for k, v in optimizer.state[weight].items() if torch.is_tensor(v) and v.dim()}
                     kept.append((weight, rest, weight.detach()[rest], state, group))
@@ -278,7 +279,7 @@ class Reference:
         self.model.zero_grad()
         self.touched.clear()
 
-    def train(self, batches, accumulate=1, before_step=None, lazy=True):
+    def train(self, batches, accumulate=1, before_step=None, lazy=False):
         batches = iter(batches)
         while chunk := list(islice(batches, accumulate)):
             self.zero_grad()

@@ -5,7 +5,7 @@ import random
 
 import torch
 
-from lightning_rec.tbe.spec import Coefficients, Feature, Gradient, Layout, Lookup, Rule, Step, Table
+from lightning_rec.tbe.spec import Coefficients, Feature, Gradient, Idle, Layout, Lookup, Rule, Step, Table
 from tests.tbe import reference
 
 DTYPES = (torch.float32, torch.float16, torch.bfloat16)
@@ -50,13 +50,26 @@ class Draw(random.Random):
             options["weight_decay"] = self.choice((0.0, 0.1))
         if rule == Rule.MOMENTUM:
             options |= {"momentum": 0.9} | self.choice(({}, {"nesterov": True}, {"dampening": 0.3}))
-        if rule == Rule.ADAM:
-            options["betas"] = (0.8, 0.95)
+        if rule in reference.ADAMS:
+            options |= {"betas": (0.8, 0.95), "amsgrad": rule == Rule.AMSGRAD}
+        if rule in reference.RMSPROPS:
+            options |= {"alpha": 0.9, "momentum": 0.7 * (rule == Rule.RMSPROP_MOMENTUM)}
         return reference.Optimizer(rule, options, decoupled=self.random() < 0.5)
 
     def gradient(self, table, lookups):
         scale = self.choice((None, None, torch.tensor(0.25)))
         return Gradient(table, lookups, scale, clip=self.choice((math.inf, math.inf, 0.5)))
+
+    def idle(self, table, rule):
+        """Rows that are swept, at rest and lagging by every amount, in runs that are all alike or mixed."""
+        rows, now = len(table.weight), 1000
+        ages = torch.randint(1, 12, (rows,)).where(torch.arange(rows) // 64 % 2 == 1, self.choice((2, 9)))
+        ages = torch.randint(1, 12, (rows,)) if rows < 64 else ages
+        stamps, decays = (now - ages).int(), torch.rand(4, 2, dtype=torch.float64)
+        decays[0] = 1
+        if rule in (Rule.SGD, Rule.ADAGRAD, Rule.ROW_WISE_ADAGRAD) or self.random() < 0.2:
+            return Idle(stamps, decays, now)
+        return Idle(stamps, decays, now, horizon=4, missed=3)
 
     def leave_out_some_ids(self, lookup):
         if self.random() < 0.3:
@@ -78,7 +91,7 @@ def lookup_of(layout, ids, lengths, weighted=False):
 
 def state_for(table, rule):
     shape = table.weight.shape[:1] if rule == Rule.ROW_WISE_ADAGRAD else table.weight.shape
-    return tuple(torch.rand(shape) + 0.1 for _ in range({Rule.SGD: 0, Rule.ADAM: 2}.get(rule, 1)))
+    return tuple(torch.rand(shape) + 0.1 for _ in reference.STATE_NAMES[rule])
 
 
 def assert_near(actual, expected):
@@ -96,19 +109,38 @@ def check_forward(kernel, lookup, training=True):
     assert_near(output, reference.forward(lookup, {t: t.weight.double() for t in lookup.layout.tables}))
 
 
-def check_update(kernel, gradients, optimizers, states, number=1):
-    """Steps the tables of ``gradients``. Every other table and row in ``states`` must keep its bits."""
+def check_update(kernel, gradients, optimizers, states, number=1, idle=None):
+    """Steps the tables of ``gradients``, and sweeps those in ``idle``. All else in ``states`` must keep its bits."""
     before = {table: [t.clone() for t in (table.weight, *state)] for table, state in states.items()}
-    kept = {table: torch.ones(len(table.weight), dtype=torch.bool) for table in states}
-    expected, updates = {}, []
+    kept = {table: [slice(None)] * len(tensors) for table, tensors in before.items()}
+    expected, stamps, updates = {}, {}, []
     for gradient in gradients:
-        table, optimizer = gradient.table, optimizers[gradient.table]
-        expected[table] = optimizer.step(gradient, states[table], number)
-        kept[table] = ~reference.dense_gradient(gradient)[1]
-        updates.append((gradient, Step(optimizer.rule, optimizer.coefficients(number), states[table], number)))
+        table, optimizer, own = gradient.table, optimizers[gradient.table], (idle or {}).get(gradient.table)
+        expected[table], kept[table] = optimizer.step(gradient, states[table], number, own)
+        if own:
+            stamps[table] = own.stamps.masked_fill(reference.dense_gradient(gradient)[1], own.now)
+        updates.append((gradient, Step(optimizer.rule, optimizer.coefficients(number), states[table], number, own)))
     kernel.update(updates)
+    if stamps:
+        kernel.sweep([update for update in updates if update[1].idle])
     for table, state in states.items():
-        for index, actual in enumerate((table.weight, *state)):
-            assert torch.equal(actual[kept[table]], before[table][index][kept[table]])
+        assert table not in stamps or torch.equal(idle[table].stamps, stamps[table])
+        for index, (actual, rows) in enumerate(zip((table.weight, *state), kept[table], strict=True)):
+            assert torch.equal(actual[rows], before[table][index][rows])
             if table in expected:
                 assert_near(actual, expected[table][index])
+
+
+def check_sweep(kernel, seed, rule, dtype, widths, rows=(0, 3, 200, 330)):
+    """Tables of which one is lazy and one gets no id, under an optimizer that moves idle rows."""
+    draw = Draw(seed)
+    shapes = [(count, widths[index % len(widths)]) for index, count in enumerate((40, 70, *rows))]
+    tables = [Table(f"t{i}", torch.randn(shape).to(dtype), seed=i) for i, shape in enumerate(shapes)]
+    lookup = draw.lookup(draw.layout(tables, pooled=True), weighted=False, batch=9)
+    draw.leave_out_some_ids(lookup)
+    gradients = [draw.gradient(table, [] if table is tables[1] else [lookup]) for table in tables]
+    optimizers = {table: draw.optimizer(rule) for table in tables}
+    for table in tables[1::2]:
+        optimizers[table].options["weight_decay"], optimizers[table].decoupled = 0.1, True
+    idle = {table: draw.idle(table, rule) for table in tables[1:]}
+    check_update(kernel, gradients, optimizers, {table: state_for(table, rule) for table in tables}, 3, idle)

@@ -7,6 +7,18 @@ from torch.nn import functional
 
 from lightning_rec.tbe.spec import Coefficients, Rule
 
+ADAMS, RMSPROPS = (Rule.ADAM, Rule.AMSGRAD), (Rule.RMSPROP, Rule.RMSPROP_MOMENTUM)
+STATE_NAMES = {
+    Rule.SGD: (),
+    Rule.MOMENTUM: ("momentum_buffer",),
+    Rule.ADAGRAD: ("sum",),
+    Rule.ROW_WISE_ADAGRAD: ("sum",),
+    Rule.ADAM: ("exp_avg", "exp_avg_sq"),
+    Rule.AMSGRAD: ("exp_avg", "exp_avg_sq", "max_exp_avg_sq"),
+    Rule.RMSPROP: ("square_avg",),
+    Rule.RMSPROP_MOMENTUM: ("square_avg", "momentum_buffer"),
+}
+
 
 def forward(lookup, weights):
     """``weights`` maps each table to its float64 values. Ids outside a table count as rows of zeros."""
@@ -62,7 +74,9 @@ class Optimizer:
         if self.rule == Rule.MOMENTUM:
             gain = 1 - get("dampening", 0.0)
             return common._replace(beta1=get("momentum"), gain1=gain, lookahead=float(get("nesterov", False)))
-        if self.rule != Rule.ADAM:
+        if self.rule in RMSPROPS:
+            return common._replace(beta1=get("alpha"), gain1=1 - get("alpha"), beta2=get("momentum", 0.0))
+        if self.rule not in ADAMS:
             return common
         beta1, beta2 = get("betas")
         root = (1 - beta2**number) ** 0.5
@@ -70,16 +84,24 @@ class Optimizer:
         adam = adam._replace(lr=lr * root / (1 - beta1**number), eps=get("eps") * root)
         return adam._replace(l2=0.0, shrink=1 - lr * decay) if self.decoupled else adam
 
-    def step(self, gradient, state, number):
-        """The weight and state that a step should leave. Changes nothing."""
+    def step(self, gradient, state, number, idle=None):
+        """The weight and state that a step should leave, and the rows that must keep their bits. Changes nothing."""
         grad, looked_up = dense_gradient(gradient)
         grad = (grad * (1 if gradient.scale is None else gradient.scale)).clamp(-gradient.clip, gradient.clip)
         before = [tensor.double() for tensor in (gradient.table.weight, *state)]
         after = [tensor.clone() for tensor in before]
+        still = ~looked_up
+        if idle is not None:
+            lags = (idle.now - 1 - idle.stamps.long() - idle.horizon).clamp(0, idle.missed)
+            for tensor, factors in zip(after[1:], idle.decays[lags].T, strict=False):
+                tensor.mul_(factors.view(-1, *[1] * (tensor.dim() - 1)))
+            still &= idle.now - idle.stamps.long() > idle.horizon
         self._step_every_row(grad, number, *after)
         for new, old in zip(after, before, strict=True):
-            new[~looked_up] = old[~looked_up]
-        return after
+            new[still] = old[still]
+        shrink = 1 if idle is None else self.coefficients(number).shrink
+        after[0][still] *= shrink
+        return after, [still & (shrink == 1), *[still] * len(state)]
 
     def _step_every_row(self, grad, number, weight, *state):
         options = self.options
@@ -88,13 +110,13 @@ class Optimizer:
             state[0].add_(grad.square().mean(dim=1))
             weight -= options["lr"] * grad / (state[0].sqrt() + options["eps"])[:, None]
             return
-        kind, names = {
-            Rule.SGD: (torch.optim.SGD, ()),
-            Rule.MOMENTUM: (torch.optim.SGD, ("momentum_buffer",)),
-            Rule.ADAGRAD: (torch.optim.Adagrad, ("sum",)),
-            Rule.ADAM: (torch.optim.AdamW if self.decoupled else torch.optim.Adam, ("exp_avg", "exp_avg_sq")),
+        kind = {
+            **dict.fromkeys((Rule.SGD, Rule.MOMENTUM), torch.optim.SGD),
+            Rule.ADAGRAD: torch.optim.Adagrad,
+            **dict.fromkeys(ADAMS, torch.optim.AdamW if self.decoupled else torch.optim.Adam),
+            **dict.fromkeys(RMSPROPS, torch.optim.RMSprop),
         }[self.rule]
         weight.grad = grad
         optimizer = kind([weight], **{"weight_decay": 0.0, **options})
-        optimizer.state[weight] = dict(zip(names, state, strict=True), step=torch.tensor(number - 1.0))
+        optimizer.state[weight] = dict(zip(STATE_NAMES[self.rule], state, strict=True), step=torch.tensor(number - 1.0))
         optimizer.step()

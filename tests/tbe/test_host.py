@@ -1,18 +1,29 @@
 import mmap
+import platform
 
 import pytest
 import torch
 
 from lightning_rec.tbe.rows import lookup_of_rows
-from lightning_rec.tbe.spec import Coefficients, Feature, Gradient, Layout, Rule, Step, Table
+from lightning_rec.tbe.spec import Coefficients, Feature, Gradient, Idle, Layout, Rule, Step, Table
 from tests.tbe import reference
-from tests.tbe.cases import DTYPES, SUBTRACT, WIDTHS, Draw, check_forward, check_update, lookup_of, state_for
+from tests.tbe.cases import (
+    DTYPES,
+    SUBTRACT,
+    WIDTHS,
+    Draw,
+    check_forward,
+    check_sweep,
+    check_update,
+    lookup_of,
+    state_for,
+)
 
 
 @pytest.mark.parametrize("dtype", DTYPES, ids=str)
 @pytest.mark.parametrize("rule", Rule, ids=lambda rule: rule.name)
 def test_random_steps_equal_the_reference(kernel, rule, dtype):
-    for case in range(8):
+    for case in range(8 if rule <= Rule.ADAM else 3):
         draw = Draw(1000 * rule + 100 * DTYPES.index(dtype) + case)
         same_width = draw.random() < 0.4
         tables = draw.tables(dtype, WIDTHS, same_width)
@@ -29,6 +40,29 @@ def test_random_steps_equal_the_reference(kernel, rule, dtype):
         norms = torch.stack([reference.dense_gradient(gradient)[0].square().sum() for gradient in gradients])
         torch.testing.assert_close(kernel.squared_norms(gradients), norms, rtol=1e-5, atol=0)
         check_update(kernel, gradients, optimizers, states, number=draw.randint(1, 5))
+
+
+@pytest.mark.parametrize("rule", Rule, ids=lambda rule: rule.name)
+def test_a_sweep_steps_the_other_rows_and_passes_by_those_at_rest(kernel, rule):
+    for case, (dtype, widths) in enumerate(
+        zip((torch.float32, *DTYPES), ((1, 16), (10, 100), (7, 33), (257, 16)), strict=True)
+    ):
+        check_sweep(kernel, 10 * rule + case, rule, dtype, widths)
+
+
+@pytest.mark.parametrize("width", [3, 40])
+def test_threads_share_a_sweep_of_many_tasks(kernel, width):
+    check_sweep(OnThreads(kernel, 3), 1, Rule.ADAM, torch.float32, [width], rows=(9000, 15_000))
+
+
+def test_a_sweep_leaves_no_subnormal_momentum_and_the_threads_mode_as_it_was(kernel):
+    if platform.machine() != "x86_64":
+        pytest.skip("other CPUs are not slowed by subnormals")
+    table, momentum = Table("t", torch.ones(2, 4)), torch.full((2, 4), 1.2e-38)
+    idle = Idle(torch.zeros(2, dtype=torch.int32), torch.ones(1, 2, dtype=torch.float64), now=1)
+    kernel.sweep([(Gradient(table), Step(Rule.MOMENTUM, Coefficients(0.1, beta1=0.9), (momentum,), idle=idle))])
+    assert not momentum.any()
+    assert torch.tensor(1.2e-38) * 0.9 > 0
 
 
 def large_lookup(widths, rows, batch, bag, dtype=torch.float32, **layout):
@@ -66,10 +100,13 @@ class OnThreads:
     def __init__(self, kernel, threads):
         self.kernel, self.threads = kernel, threads
 
-    def update(self, updates):
-        torch.set_num_threads(self.threads)
-        self.kernel.update(updates)
-        torch.set_num_threads(1)
+    def __getattr__(self, name):
+        def call(updates):
+            torch.set_num_threads(self.threads)
+            getattr(self.kernel, name)(updates)
+            torch.set_num_threads(1)
+
+        return call
 
 
 @pytest.mark.parametrize("case", LARGE)

@@ -25,6 +25,7 @@ _OPTIMIZERS = {
     Rule.ADAGRAD: fbgemm.OptimType.EXACT_ADAGRAD,
     Rule.ROW_WISE_ADAGRAD: fbgemm.OptimType.EXACT_ROWWISE_ADAGRAD,
 }
+_LACKED = {Rule.MOMENTUM: "momentum", Rule.ADAM: "Adam", Rule.AMSGRAD: "Adam"}
 # Past this, FBGEMM turns to its experimental forward whether or not that was asked for.
 _WIDEST_ON_CUDA = 1024
 
@@ -51,7 +52,7 @@ def lacks_for_steps(steps: Sequence[Step]) -> str | None:
         return "no second optimizer"
     for step in steps:
         if step.rule not in _OPTIMIZERS:
-            return "no Adam" if step.rule == Rule.ADAM else "no momentum"
+            return f"no {_LACKED.get(step.rule, 'RMSprop')}"
         if step.coefficients.l2 != 0:
             return "no weight decay"
     return None

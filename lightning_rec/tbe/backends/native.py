@@ -1,7 +1,7 @@
 """Runs lookups and updates on our own kernels, host or CUDA."""
 
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
 from itertools import accumulate, repeat
 
 import torch
@@ -55,23 +55,28 @@ class NativeKernel:
         return output
 
     def update(self, updates: Sequence[tuple[Gradient, Step]]) -> None:
-        calls: dict[tuple[torch.dtype, Rule, Lookup | None], list[tuple[Gradient, Step]]] = defaultdict(list)
+        calls: dict[Hashable, list[tuple[Gradient, Step]]] = defaultdict(list)
         early = self._early_sort.split([gradient for gradient, _ in updates]) if self._early_sort else repeat(None)
         for (gradient, step), sorted_early in zip(updates, early, strict=False):
-            calls[gradient.table.weight.dtype, step.rule, sorted_early].append((gradient, step))
-        for (_, rule, _), call in calls.items():
+            calls[gradient.table.weight.dtype, step.rule, step.idle is None, sorted_early].append((gradient, step))
+        for call in calls.values():
             gradients = [gradient for gradient, _ in call]
             ops.update(
-                [gradient.table.weight for gradient in gradients],
-                [state for _, step in call for state in step.state],
-                rule,
-                [value for gradient, step in call for value in (*step.coefficients, gradient.clip)],
-                [value for gradient, step in call for value in _noise(gradient, step)],
+                *_step_arguments(call),
                 _scales(gradients),
                 *_lookup_arguments(gradients),
                 self.faults.status,
                 *self._sorted(gradients),
+                **_idle_arguments(call),
             )
+
+    def sweep(self, updates: Sequence[tuple[Gradient, Step]]) -> None:
+        """After `update`, apply the same steps to the rows that had no gradient. Each step has its ``idle``."""
+        calls: dict[Hashable, list[tuple[Gradient, Step]]] = defaultdict(list)
+        for gradient, step in updates:
+            calls[gradient.table.weight.dtype, step.rule].append((gradient, step))
+        for call in calls.values():
+            ops.sweep(*_step_arguments(call), status=self.faults.status, **_idle_arguments(call))
 
     def squared_norms(self, gradients: Sequence[Gradient]) -> Tensor:
         """Each gradient's squared 2-norm before its scale and clip, in float64. The tables share a dtype."""
@@ -81,6 +86,23 @@ class NativeKernel:
 
     def _sorted(self, gradients: Sequence[Gradient]) -> tuple[object, ...]:
         return () if self._early_sort is None else self._early_sort.arguments(gradients)
+
+
+def _step_arguments(call: Sequence[tuple[Gradient, Step]]) -> tuple[object, ...]:
+    return (
+        [gradient.table.weight for gradient, _ in call],
+        [state for _, step in call for state in step.state],
+        call[0][1].rule,
+        [value for gradient, step in call for value in (*step.coefficients, gradient.clip)],
+        [value for gradient, step in call for value in _noise(gradient, step)],
+    )
+
+
+def _idle_arguments(call: Sequence[tuple[Gradient, Step]]) -> dict[str, object]:
+    if call[0][1].idle is None:
+        return {}
+    idle = [step.idle for _, step in call if step.idle]
+    return {"idle": [tensor for own in idle for tensor in own[:2]], "clocks": [n for own in idle for n in own[2:]]}
 
 
 def _noise(gradient: Gradient, step: Step) -> tuple[int, int, int]:

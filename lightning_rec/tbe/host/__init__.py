@@ -14,12 +14,12 @@ from torch import Tensor
 from lightning_rec.tbe.host.memory import empty, output
 from lightning_rec.tbe.spec import Coefficients, Rule
 
-__all__ = ["empty", "forward", "instruction_set", "output", "squared_norms", "update"]
+__all__ = ["empty", "forward", "instruction_set", "output", "squared_norms", "sweep", "update"]
 
 _STORAGE = {torch.float32: 0, torch.float16: 1, torch.bfloat16: 2}
 _UNPOOLED = 2
 _BAD_OFFSETS, _OUT_OF_MEMORY, _TOO_MANY_IDS = 2, 3, 4
-_STATES = {Rule.SGD: 0, Rule.MOMENTUM: 1, Rule.ADAGRAD: 1, Rule.ROW_WISE_ADAGRAD: 1, Rule.ADAM: 2}
+_STATES = dict(zip(Rule, (0, 1, 1, 1, 2, 3, 1, 2), strict=True))
 
 
 @cache
@@ -34,7 +34,7 @@ def _library(name: str) -> ctypes.CDLL:
     if spec is None:
         raise ImportError(f"The {name} host kernels are not built. Install lightning-rec again with pip.")
     library = ctypes.CDLL(spec.origin)
-    for function, arguments in (("forward", 7), ("update", 12), ("squared_norms", 7)):
+    for function, arguments in (("forward", 7), ("update", 13), ("sweep", 9), ("squared_norms", 7)):
         getattr(library, f"rec_{function}").argtypes = [ctypes.c_int64] * arguments
     return library
 
@@ -99,31 +99,46 @@ def update(
     weights: Sequence[Tensor | None],
     grads: Sequence[Tensor],
     status: Tensor,
+    *,
+    idle: Sequence[Tensor] | None = None,
+    clocks: Sequence[int] | None = None,
 ) -> None:
     if not tables or status.tolist()[0]:
         return
-    per_table = _STATES[Rule(rule)]
-    expected = [len(tables) * count for count in (per_table, len(Coefficients._fields) + 1, 3)]
-    if (given := [len(states), len(coefficients), len(noise)]) != expected:
-        raise ValueError(f"Expected {expected} states, coefficients and noise values, but got {given}.")
     described = _describe_tables(tables)
-    rows, widths = described[1::3], described[2::3]
-    sizes = rows if rule == Rule.ROW_WISE_ADAGRAD else list(map(mul, rows, widths))
-    addresses = [
-        _address(state, "optimizer state", torch.float32, sizes[index // per_table])
-        for index, state in enumerate(states)
-    ]
     _reduce(
         "rec_update",
         described,
         sources,
         list(zip(ids, offsets, weights, grads, strict=True)),
         _STORAGE[tables[0].dtype],
-        rule,
-        array("q", addresses),
-        array("f", coefficients),
-        array("q", noise),
+        *_describe_steps(described, states, rule, coefficients, noise),
+        0 if idle is None or clocks is None else _describe_idle(described, idle, clocks),
         0 if scales is None else _address(scales, "scales", torch.float32, len(tables)),
+    )
+
+
+def sweep(
+    tables: Sequence[Tensor],
+    states: Sequence[Tensor],
+    rule: int,
+    coefficients: Sequence[float],
+    noise: Sequence[int],
+    idle: Sequence[Tensor],
+    clocks: Sequence[int],
+    status: Tensor,
+) -> None:
+    if not tables or status.tolist()[0]:
+        return
+    described = _describe_tables(tables)
+    _call(
+        "rec_sweep",
+        described,
+        len(tables),
+        torch.get_num_threads(),
+        _STORAGE[tables[0].dtype],
+        *_describe_steps(described, states, rule, coefficients, noise),
+        _describe_idle(described, idle, clocks),
     )
 
 
@@ -188,6 +203,32 @@ def _describe_tables(tables: Sequence[Tensor]) -> "array[int]":
             raise ValueError(f"The tables of one call must be contiguous and all {dtype}, but one is not.")
         rows, width = table.shape
         words += (table.data_ptr(), rows, width)
+    return array("q", words)
+
+
+def _describe_steps(
+    tables: "array[int]", states: Sequence[Tensor], rule: int, coefficients: Sequence[float], noise: Sequence[int]
+) -> "tuple[int, array[int], array[float], array[int]]":
+    rows, widths, per_table = tables[1::3], tables[2::3], _STATES[Rule(rule)]
+    expected = [len(rows) * count for count in (per_table, len(Coefficients._fields) + 1, 3)]
+    if (given := [len(states), len(coefficients), len(noise)]) != expected:
+        raise ValueError(f"Expected {expected} states, coefficients and noise values, but got {given}.")
+    sizes = rows if rule == Rule.ROW_WISE_ADAGRAD else list(map(mul, rows, widths))
+    addresses = [0] * (3 * len(rows))
+    for slot in range(per_table):
+        own = zip(states[slot::per_table], sizes, strict=True)
+        addresses[slot::3] = [_address(state, "optimizer state", torch.float32, size) for state, size in own]
+    return rule, array("q", addresses), array("f", coefficients), array("q", noise)
+
+
+def _describe_idle(tables: "array[int]", idle: Sequence[Tensor], clocks: Sequence[int]) -> "array[int]":
+    words: list[int] = []
+    each = zip(tables[1::3], idle[::2], idle[1::2], clocks[::3], clocks[1::3], clocks[2::3], strict=True)
+    for rows, stamps, decays, now, horizon, missed in each:
+        if decays.numel() < 2 * (missed + 1):
+            raise ValueError(f"Expected the decays of {missed} missed steps, but got the shape {list(decays.shape)}.")
+        words += _address(stamps, "stamps", torch.int32, rows), _address(decays, "decays", torch.float64)
+        words += now, horizon, missed
     return array("q", words)
 
 

@@ -10,10 +10,11 @@ namespace rec {
 // One table's step.
 struct Step {
   Table table;
-  float *first, *second;
+  float *first, *second, *third;
   Coefficients coefficients;
   float scale;
   Noise noise;
+  Idle idle;
 };
 
 // Calls `body(column, lanes)` for each vector of a row.
@@ -31,14 +32,21 @@ REC_INLINE Vec prepare(const Coefficients& c, float scale, Vec sum, Vec weight) 
   return g;
 }
 
+template <typename T>
+REC_INLINE float round_to(float x, unsigned noise_of_row, unsigned column) {
+  if constexpr (std::is_same_v<T, Fp16>) return round_to_fp16(x, element_noise(noise_of_row, column));
+  if constexpr (std::is_same_v<T, Bf16>) return round_to_bf16(x, element_noise(noise_of_row, column));
+  return x;
+}
+
 template <typename T, int kRule>
 void step_group(const Step& step, const Group& group) {
-  constexpr bool kFirst = kRule != kSgd && kRule != kRowWiseAdagrad, kSecond = kRule == kAdam;
+  constexpr bool kFirst = kStates<kRule> > 0, kSecond = kStates<kRule> > 1, kThird = kStates<kRule> > 2;
   // Copies, which the compiler can keep in registers across the stores.
   const Coefficients c = step.coefficients;
   const Noise noise = step.noise;
   const float scale = step.scale;
-  float *const firsts = step.first, *const seconds = step.second, *const sums = group.sums;
+  float *const firsts = step.first, *const seconds = step.second, *const thirds = step.third, *const sums = group.sums;
   const int64_t *const rows = group.rows, count = group.count, ahead = group.ahead;
   const int64_t width = step.table.width, padded = ceil_div(width, kLanes) * kLanes;
   const Part last = last_part(width);
@@ -79,40 +87,48 @@ void step_group(const Step& step, const Group& group) {
   for (int64_t r = 0; r < count; ++r) {
     if constexpr (kFirst) prefetch(reinterpret_cast<uintptr_t>(firsts + rows[r + ahead] * width), width * 4);
     if constexpr (kSecond) prefetch(reinterpret_cast<uintptr_t>(seconds + rows[r + ahead] * width), width * 4);
+    if constexpr (kThird) prefetch(reinterpret_cast<uintptr_t>(thirds + rows[r + ahead] * width), width * 4);
     if (r % 2) prefetch(reinterpret_cast<uintptr_t>(weights + rows[r + ahead] * width), width * sizeof(T));
     const int64_t start = rows[r] * width;
     const float rate = kRule == kRowWiseAdagrad ? rates[r] : 0.0f;
     const unsigned noise_of_row = row_noise(noise.seed, noise.first_row + rows[r]);
     each_vector(width, last, [&](int64_t column, const auto& lanes) __attribute__((always_inline)) {
-      Vec weight = load(weights + start + column, lanes), g = load(sums + r * padded + column), first = {}, second = {};
+      Vec weight = load(weights + start + column, lanes), g = load(sums + r * padded + column);
+      Vec first = {}, second = {}, third = {};
       if constexpr (kFirst) first = load(firsts + start + column, lanes);
       if constexpr (kSecond) second = load(seconds + start + column, lanes);
+      if constexpr (kThird) third = load(thirds + start + column, lanes);
       if constexpr (kRule != kRowWiseAdagrad) g = only_scaled ? g * factor : prepare(c, scale, g, weight);
       const unsigned first_column = noise.first_column + column;
 #pragma omp simd
       for (int lane = 0; lane < kLanes; ++lane) {
-        float m = first[lane], v = second[lane];
-        float w = step_element<kRule>(c, rate, g[lane], weight[lane], m, v);
-        if constexpr (std::is_same_v<T, Fp16>) w = round_to_fp16(w, element_noise(noise_of_row, first_column + lane));
-        if constexpr (std::is_same_v<T, Bf16>) w = round_to_bf16(w, element_noise(noise_of_row, first_column + lane));
-        weight[lane] = w, first[lane] = m, second[lane] = v;
+        float m = first[lane], v = second[lane], peak = third[lane];
+        const float w = step_element<kRule>(c, rate, g[lane], weight[lane], m, v, peak);
+        weight[lane] = round_to<T>(w, noise_of_row, first_column + lane);
+        first[lane] = m, second[lane] = v, third[lane] = peak;
       }
       store(weights + start + column, weight, lanes);
       if constexpr (kFirst) store(firsts + start + column, first, lanes);
       if constexpr (kSecond) store(seconds + start + column, second, lanes);
+      if constexpr (kThird) store(thirds + start + column, third, lanes);
     });
   }
 }
 
 using StepGroup = void (*)(const Step&, const Group&);
 
-inline StepGroup step_group_for(Storage storage, int64_t rule) {
-  return with_storage(storage, [&](auto type) {
-    using T = decltype(type);
-    constexpr StepGroup kRules[] = {step_group<T, kSgd>, step_group<T, kMomentum>, step_group<T, kAdagrad>,
-                                    step_group<T, kRowWiseAdagrad>, step_group<T, kAdam>};
-    return kRules[rule];
-  });
+// Defined in update.cpp alone, so that the rules are compiled once.
+StepGroup step_group_for(Storage storage, int64_t rule);
+
+// `states` has three for each table, null where the rule has fewer. `idle` and `scales` may be null.
+inline std::vector<Step> steps_of(const Table* tables, int64_t count, float* const* states,
+                                  const Coefficients* coefficients, const Noise* noise, const Idle* idle,
+                                  const float* scales) {
+  std::vector<Step> steps;
+  for (int64_t t = 0; t < count; ++t, states += 3)
+    steps.push_back({tables[t], states[0], states[1], states[2], coefficients[t], scales ? scales[t] : 1.0f, noise[t],
+                     idle ? idle[t] : Idle{}});
+  return steps;
 }
 
 }  // namespace rec

@@ -28,6 +28,24 @@ double sum_of_squares(const float* values, int64_t count) {
   return sum;
 }
 
+// Keeps the sweep from these rows, and brings the state of those that were at rest up to date.
+void mark_group(const Step& step, const Group& group) {
+  const Idle idle = step.idle;
+  const int64_t width = step.table.width;
+  float* const states[] = {step.first, step.second};
+  for (int64_t r = 0; r < group.count; ++r) {
+    __builtin_prefetch(idle.stamps + group.rows[r + group.ahead]);
+    const int64_t row = group.rows[r];
+    const int missed = missed_steps(idle, idle.stamps[row]);
+    idle.stamps[row] = idle.now;
+    for (int slot = 0; missed && slot < 2 && states[slot]; ++slot) {
+      float* const state = states[slot] + row * width;
+#pragma omp simd
+      for (int64_t column = 0; column < width; ++column) state[column] = catch_up(idle, missed, slot, state[column]);
+    }
+  }
+}
+
 void run_job(const Team& team, const Job& job, const Workspace& space, float* sums, const Call& call) {
   const uint64_t* terms = sort_terms(team, job, space);
   Sorted sorted{job, space, terms, job.terms, job.shift(), space.grads, job.padded_width(),
@@ -43,6 +61,7 @@ void run_job(const Team& team, const Job& job, const Workspace& space, float* su
   team.barrier();
   const auto finish = [&](int64_t stretch) {
     return [&, stretch](const Group& group) {
+      if (call.steps && call.steps[job.index].idle.stamps) mark_group(call.steps[job.index], group);
       if (call.steps) call.step_group(call.steps[job.index], group);
       else space.norms[stretch] += sum_of_squares(group.sums, group.count * job.padded_width());
     };
@@ -159,14 +178,21 @@ Result run(const Table* tables, int64_t table_count, const Lookup* lookups, cons
 
 }  // namespace
 
+StepGroup step_group_for(Storage storage, int64_t rule) {
+  return with_storage(storage, [&](auto type) {
+    using T = decltype(type);
+    constexpr StepGroup kRules[] = {
+        step_group<T, kSgd>,  step_group<T, kMomentum>, step_group<T, kAdagrad>, step_group<T, kRowWiseAdagrad>,
+        step_group<T, kAdam>, step_group<T, kAmsgrad>,  step_group<T, kRmsprop>, step_group<T, kRmspropMomentum>};
+    return kRules[rule];
+  });
+}
+
 REC_EXPORT Result rec_update(const Table* tables, int64_t table_count, const Lookup* lookups, const Source* sources,
                              int64_t source_count, int64_t threads, Storage storage, int64_t rule, float* const* states,
-                             const Coefficients* coefficients, const Noise* noise, const float* scales) try {
-  const int64_t per_table = rule == kSgd ? 0 : rule == kAdam ? 2 : 1;
-  std::vector<Step> steps;
-  for (int64_t t = 0; t < table_count; ++t, states += per_table)
-    steps.push_back({tables[t], per_table > 0 ? states[0] : nullptr, per_table > 1 ? states[1] : nullptr,
-                     coefficients[t], scales ? scales[t] : 1.0f, noise[t]});
+                             const Coefficients* coefficients, const Noise* noise, const Idle* idle,
+                             const float* scales) try {
+  const std::vector<Step> steps = steps_of(tables, table_count, states, coefficients, noise, idle, scales);
   const Call call{steps.data(), step_group_for(storage, rule), storage == kFp32 ? 4 : 2};
   return run(tables, table_count, lookups, sources, source_count, threads, call);
 } catch (const std::bad_alloc&) {

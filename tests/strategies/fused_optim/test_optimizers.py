@@ -7,7 +7,7 @@ from itertools import product
 
 import pytest
 import torch
-from torch.optim import SGD, Adagrad, Adam, AdamW, RMSprop, SparseAdam
+from torch.optim import SGD, Adadelta, Adagrad, Adam, AdamW, RMSprop, SparseAdam
 from torch.optim.lr_scheduler import ExponentialLR, LambdaLR, OneCycleLR, ReduceLROnPlateau
 
 from lightning_rec.optim import RowWiseAdagrad, SplitOptimizer
@@ -74,16 +74,22 @@ FUSED = {
     "nesterov": partial(SGD, lr=0.05, momentum=0.8, nesterov=True),
     "adagrad with everything": partial(ADAGRAD, lr_decay=0.1, weight_decay=0.1, initial_accumulator_value=0.2),
     "row-wise adagrad": partial(ROW_WISE, lr_decay=0.1, weight_decay=0.1, initial_accumulator_value=0.2),
+    "adam": partial(Adam, lr=0.02, eps=1e-4, weight_decay=0.1, maximize=True),
+    "amsgrad": partial(AdamW, lr=0.02, eps=1e-4, betas=(0.8, 0.7), amsgrad=True),
+    "rmsprop": partial(RMSprop, lr=0.003, eps=1e-3, alpha=0.9),
+    "rmsprop with momentum": partial(RMSprop, lr=0.003, eps=1e-3, momentum=0.8, weight_decay=0.1),
 }
 
 
 @pytest.mark.parametrize("name", FUSED)
 @pytest.mark.parametrize("world", [1, 2])
-def test_every_option_applies_to_the_rows_looked_up(world, name):
-    batches = partial(make_batches, steps=5)
-    make_model = partial(Toy, on_everything(FUSED[name]))
-    expected = Reference(make_model()).train(global_batches(world, batches))
-    check(make_model, world, expected, batches=batches, strategy={"sharding": NO_COLUMNS})
+def test_every_option_applies_to_every_row_or_to_the_lazy_tables_rows_looked_up(world, name):
+    batches, make_model = partial(make_batches, steps=5), partial(Toy, on_everything(FUSED[name]))
+    # Adam's lazy rule has another eps, and a test of its own.
+    lazy = [] if name in ("adam", "amsgrad") else ["shared", "again", "history"]
+    expected = Reference(make_model()).train(global_batches(world, batches), lazy=lazy)
+    sharding = NO_COLUMNS if "row-wise" in name else MIXED
+    check(make_model, world, expected, batches=batches, strategy={"sharding": sharding, "lazy_updates": lazy})
 
 
 @pytest.mark.parametrize(
@@ -92,23 +98,91 @@ def test_every_option_applies_to_the_rows_looked_up(world, name):
     ids=["adam", "adam with decay", "adamw"],
 )
 @pytest.mark.parametrize("world", [1, 2])
-def test_adam_follows_the_rule_of_sparse_adam_on_every_kind(world, factory, options):
+def test_lazy_adam_follows_the_rule_of_sparse_adam_on_every_kind(world, factory, options):
     settings = {"lr": 0.02, "eps": 1e-4}
     twin = Toy(by_hand(partial(SparseAdamByHand, **settings, **options), partial(factory, **settings)))
-    expected = Reference(twin).train(global_batches(world))
-    check(partial(Toy, on_everything(partial(factory, **settings))), world, expected, strategy={"sharding": MIXED})
+    expected = Reference(twin).train(global_batches(world), lazy=True)
+    strategy = {"sharding": MIXED, "lazy_updates": True}
+    check(partial(Toy, on_everything(partial(factory, **settings))), world, expected, strategy=strategy)
 
 
-@pytest.mark.parametrize("factory", [Adam, SparseAdam])
-def test_adam_gives_the_result_of_torchs_sparse_adam(factory):
-    def make_model(tables):
-        return Toy(by_hand(partial(tables, lr=0.02, eps=1e-4), ADAGRAD))
-
-    twin = make_model(SparseAdam)
-    for module in twin.modules():
+def sparse(model):
+    for module in model.modules():
         if isinstance(module, torch.nn.Embedding | torch.nn.EmbeddingBag):
             module.sparse = True
-    check(partial(make_model, factory), 1, fit(lambda: twin, strategy="auto"))
+    return model
+
+
+@pytest.mark.parametrize("why", ["SparseAdam", "lazy_updates", "sparse modules", "in backward"])
+def test_lazy_adam_gives_the_result_of_torchs_sparse_adam(why):
+    settings = {"lr": 0.02, "eps": 1e-4}
+    model = Toy(by_hand(partial(SparseAdam if why == "SparseAdam" else Adam, **settings), ADAGRAD))
+    if why == "in backward":
+        model.optimizer = lambda model: ADAGRAD(model.dense.parameters())
+        apply_optimizer_in_backward(torchrec.optim.Adam, tables_of(model), settings)
+    expected = fit(lambda: sparse(Toy(by_hand(partial(SparseAdam, **settings), ADAGRAD))), strategy="auto")
+    make_model = lambda: sparse(model) if why == "sparse modules" else model  # noqa: E731
+    check(make_model, 1, expected, strategy={"lazy_updates": why == "lazy_updates"})
+
+
+def tables_of(model):
+    return [parameter for name, parameter in model.named_parameters() if not name.startswith("dense")]
+
+
+def test_momentum_reaches_every_row_of_a_sparse_module_as_in_torch():
+    def make_model():
+        return sparse(Toy(by_hand(FUSED["nesterov"], ADAGRAD)))
+
+    check(make_model, 1, fit(make_model, strategy="auto"))
+
+
+@pytest.mark.parametrize(
+    ("kind", "options", "message"),
+    [
+        (torchrec.optim.RowWiseAdagrad, {"max_gradient": 1e-5}, "RowWiseAdagrad with max_gradient, which only"),
+        (torchrec.optim.Adam, {"beta1": 0.5}, "Adam with beta1.* its options are lr, betas"),
+        (torchrec.optim.LAMB, {}, r"LAMB, which only .* Use an optimizer of torch\.optim"),
+    ],
+)
+def test_what_only_torchrecs_kernel_would_follow_is_refused_by_name(kind, options, message):
+    model = Toy()
+    apply_optimizer_in_backward(kind, model.bags.parameters(), {"lr": 0.1, **options})
+    with pytest.raises(TypeError, match=message):
+        fit(lambda: model)
+
+
+def test_torchrecs_warmup_optimizer_trains_as_under_the_auto_strategy():
+    def configure(model):
+        stage = torchrec.optim.WarmupStage(torchrec.optim.WarmupPolicy.LINEAR, max_iters=4, value=0.1)
+        keyed = torchrec.optim.KeyedOptimizerWrapper(dict(model.named_parameters()), ADAGRAD)
+        return torchrec.optim.WarmupOptimizer(keyed, [stage], lr=0.1)
+
+    with pytest.warns(UserWarning, match="WarmupOptimizer has no fused form"):
+        check(partial(Toy, configure), 1, fit(partial(Toy, configure), strategy="auto"))
+
+
+@pytest.mark.parametrize("world", [1, 2])
+def test_row_wise_sums_may_be_given_as_a_vector_and_another_shape_is_named(world):
+    def configure(model, shape):
+        optimizer = ROW_WISE(model.parameters())
+        state = optimizer.state[model.weighted.embedding_bags["weighted"].weight]
+        state.update(sum=torch.arange(1.0, 1 + shape[0]).view(shape), step=torch.tensor(20.0))
+        return optimizer
+
+    def make_model(*shape):
+        return partial(Toy, partial(configure, shape=shape))
+
+    def refused():
+        with pytest.raises(ValueError, match=r"'sum' of table 'weighted' has the shape \(22, 1\).*needs \(23, 1\)"):
+            fit(make_model(22, 1), world)
+
+    check(
+        make_model(23),
+        world,
+        Reference(make_model(23, 1)()).train(global_batches(world)),
+        strategy={"sharding": "row_wise"},
+    )
+    ranks.run(refused, world=world)
 
 
 @pytest.mark.parametrize("ours", [True, False], ids=["ours", "fbgemm"])
@@ -214,8 +288,8 @@ def test_apply_optimizer_in_backward_updates_at_the_step(world, device):
 
 @pytest.mark.parametrize(
     "factory",
-    [partial(RMSprop, lr=0.003, eps=1e-3), partial(Adam, lr=0.02, eps=1e-4, amsgrad=True)],
-    ids=["rmsprop", "amsgrad"],
+    [Adadelta, partial(RMSprop, lr=0.003, eps=1e-3, centered=True)],
+    ids=["class", "option"],
 )
 @pytest.mark.parametrize("world", [1, 2])
 def test_an_optimizer_with_no_fused_form_trains_as_plain_torch_with_one_warning(world, factory):
@@ -227,16 +301,14 @@ def test_an_optimizer_with_no_fused_form_trains_as_plain_torch_with_one_warning(
             warnings.simplefilter("always")
             return fit(partial(Toy, configure), world), [w for w in caught if "no fused form" in str(w.message)]
 
-    expected = Reference(Toy(configure)).train(global_batches(world), lazy=False)
+    expected = Reference(Toy(configure)).train(global_batches(world))
     results = ranks.run(job, world=world)
     for actual, _ in results:
         assert_same(actual, expected)
     assert sum(len(caught) for _, caught in results) == 1
 
 
-@pytest.mark.parametrize(
-    "factory", [ADAGRAD, ROW_WISE, partial(RMSprop, lr=0.003, eps=1e-3)], ids=["adagrad", "row-wise", "rmsprop"]
-)
+@pytest.mark.parametrize("factory", [ADAGRAD, ROW_WISE, Adadelta], ids=["adagrad", "row-wise", "unfused"])
 @pytest.mark.parametrize("world", [1, 2])
 def test_fit_after_validate_uses_the_users_optimizer(world, factory):
     class Validated(Toy):
@@ -249,7 +321,7 @@ def test_fit_after_validate_uses_the_users_optimizer(world, factory):
         make_trainer(world).fit(model, make_batches(this_rank()))
         return weights(model)
 
-    expected = Reference(Toy(on_everything(factory))).train(global_batches(world), lazy=False)
+    expected = Reference(Toy(on_everything(factory))).train(global_batches(world))
     for actual in ranks.run(job, world=world):
         assert_same(actual, expected)
 
@@ -257,8 +329,9 @@ def test_fit_after_validate_uses_the_users_optimizer(world, factory):
 @pytest.mark.parametrize(
     ("factory", "strategy", "message"),
     [
+        (Adam, {"lazy_updates": ["movies"]}, "`lazy_updates` names 'movies', but the model has no such table"),
         (ROW_WISE, {"sharding": "column_wise"}, "cannot be column_wise under RowWiseAdagrad"),
-        (RMSprop, {"sharding": "row_wise"}, r"cannot be sharded row_wise.*RMSprop has no fused form"),
+        (Adadelta, {"sharding": "row_wise"}, r"cannot be sharded row_wise.*Adadelta has no fused form"),
     ],
 )
 def test_a_forced_choice_that_cannot_follow_the_optimizer_is_refused_on_every_rank(factory, strategy, message):

@@ -228,6 +228,54 @@ def test_optimizers_that_are_built_anew_mid_run_reach_the_tables(setting):
     setting.check(Restarting, second.train(setting.batches[5:]))
 
 
+@pytest.mark.parametrize("where", ["module", "module, no fused form", "elsewhere"])
+def test_an_optimizer_that_lightning_does_not_know_of_trains_its_tables(where):
+    elsewhere = {}
+
+    class Keeping(Toy):
+        automatic_optimization = False
+
+        def configure_optimizers(self):
+            kind = torch.optim.Adadelta if "no fused form" in where else partial(torch.optim.Adam, eps=1e-3)
+            self.kept = {} if where.startswith("module") else None
+            (elsewhere if self.kept is None else self.kept)["bags"] = kind(self.bags.parameters(), lr=0.02)
+            return torch.optim.SGD(self.dense.parameters(), lr=0.1)
+
+        def training_step(self, batch, batch_idx):
+            self.manual_backward(self.loss(batch))
+            self.optimizers().step()
+            (self.kept or elsewhere)["bags"].step()
+            self.zero_grad()
+
+    assert_same(fit(Keeping), fit(Keeping, strategy="auto"))
+
+
+def test_the_lookups_of_a_table_that_no_optimizer_has_do_not_pile_up():
+    class Watching(Toy):
+        def training_step(self, batch, batch_idx):
+            assert self.weighted.embedding_bags["weighted"].weight.grad is None
+            return self.loss(batch)
+
+    make_model = partial(Watching, lambda model: torch.optim.SGD(model.bags.parameters(), lr=0.1))
+    assert_same(fit(make_model), Reference(make_model()).train(make_batches(0)))
+
+
+def test_momentum_that_is_switched_on_and_off_follows_torch():
+    def schedule(optimizer, step):
+        optimizer.param_groups[0].update(momentum=0.9 * (step in (2, 3, 4, 7, 8)))
+
+    class Switching(Toy):
+        def on_train_batch_start(self, batch, batch_idx):
+            schedule(self.trainer.optimizers[0], batch_idx)
+
+    make_model = partial(Switching, lambda model: torch.optim.SGD(model.parameters(), 0.05, 0.9, dampening=0.5))
+    reference = Reference(make_model())
+    for step, batch in enumerate(make_batches(0)):
+        schedule(reference.optimizer, step)
+        reference.train([batch])
+    assert_same(fit(make_model), reference.weights())
+
+
 @pytest.mark.parametrize("order", [2, 1, "inf"])
 def test_logged_gradient_norms_are_those_of_whole_tables(order):
     class Logging(Toy):

@@ -46,17 +46,20 @@ def test_the_plan_is_printed_once_with_each_tables_place_kernel_and_optimizer():
     def train_then_predict():
         model = Toy(lambda model: torch.optim.Adam(model.parameters()))
         model.predict_step = lambda batch: model(batch.features)
-        trainer = make_trainer(2, strategy={"sharding": MIXED, "exclude": ["tiny"]}, max_epochs=2)
+        trainer = make_trainer(
+            2, strategy={"sharding": MIXED, "exclude": ["tiny"], "lazy_updates": ["mean", "tiny"]}, max_epochs=2
+        )
         trainer.fit(model, make_batches(0, steps=1))
         trainer.predict(model, make_batches(0, steps=1))
 
     (plan,), nothing = ranks.run(printed_plans, train_then_predict)
     assert nothing == []
     rows = {row[0]: row[1:] for row in (re.split(r"\s{2,}", line) for line in plan.splitlines())}
-    assert rows["Table"] == ["Rows", "Width", "Type", "Kind", "Ranks", "Memory", "Kernel", "Optimizer", "Note"]
+    assert rows["Table"] == ["Rows", "Width", "Type", "Kind", "Ranks", "Memory", "Kernel", "Optimizer", "Rule", "Note"]
     # 40 rows of 8 floats, and two moments for each.
-    assert rows["shared"] == ["40", "8", "float32", "row_wise", "0,1", "3.8 KiB", "lightning_rec", "Adam"]
-    assert rows["tiny"][3:] == ["data_parallel", "0,1", "2.2 KiB", "torch", "Adam", "excluded"]
+    assert rows["shared"] == ["40", "8", "float32", "row_wise", "0,1", "3.8 KiB", "lightning_rec", "Adam", "exact"]
+    assert rows["mean"][-1] == "lazy"
+    assert rows["tiny"][3:] == ["data_parallel", "0,1", "2.2 KiB", "torch", "Adam", "exact", "excluded"]
     assert plan.count("rows change only in steps that look them up") == 1
 
 
