@@ -3,12 +3,15 @@
 import json
 import math
 from collections.abc import Iterator, Mapping
+from pathlib import Path
 from typing import Any, NamedTuple
 
 import torch
+from fsspec.implementations.local import LocalFileSystem
 from lightning.fabric.utilities.cloud_io import get_filesystem
 from torch import Tensor
 
+from lightning_rec._common.files import replacing
 from lightning_rec.callbacks._baseline.checks import Check, Tolerances, output_error
 
 KIND, FORMAT = "lightning_rec baseline record", 1
@@ -107,7 +110,10 @@ def _float(value: Any) -> float:
 def write_json(path: str, content: Any) -> None:
     """Replace the file in one move. JSON has no NaN or infinity, so they become null."""
     text = json.dumps(json.loads(json.dumps(content), parse_constant=lambda _: None))
-    files, temporary = get_filesystem(path), f"{path}.partial"
-    files.makedirs(files._parent(path), exist_ok=True)
-    files.pipe_file(temporary, f"{text}\n".encode())
-    files.mv(temporary, path)
+    files = get_filesystem(path)
+    if not isinstance(files, LocalFileSystem):
+        # An object store shows an object whole or not at all.
+        files.pipe_file(path, f"{text}\n".encode())
+        return
+    with replacing(Path(files._strip_protocol(path))) as partial:
+        partial.write_text(f"{text}\n")
