@@ -57,12 +57,15 @@ class RowTable:
         self._sharded = None if attachment is None else attachment.table
         self.fused = self._sharded is not None
         self.whole = self._sharded is None or self._sharded.replicated
-        self.lazy = module.sparse if self._sharded is None else self._sharded.lazy
-        """Whether only the rows that were looked up are updated."""
         self.output_dtype = torch.float32 if self.fused and in_collection else module.weight.dtype
         self._lookups: list[tuple[Tensor, Tensor]] = []
         self._previous = self._older = torch.empty(0, dtype=torch.int64, device=ranks.device)
         self._generator = torch.Generator().manual_seed(0)
+
+    @property
+    def lazy(self) -> bool:
+        """Whether only the rows that were looked up are updated."""
+        return self.module.sparse if self._sharded is None else self._sharded.lazy
 
     def begin_step(self) -> Tensor:
         """Returns what the reference model finds in ``weight``."""

@@ -10,7 +10,7 @@ from unittest import mock
 
 import pytest
 import torch
-from torch.optim import LBFGS, SGD, Adagrad, Adam
+from torch.optim import LBFGS, SGD, Adagrad, Adam, AdamW
 
 from lightning_rec.callbacks import BaselineComparison, CompileModel
 from lightning_rec.strategies.fused_optim import updates
@@ -101,6 +101,40 @@ def test_a_change_to_rows_that_were_not_looked_up_is_caught():
         pytest.raises(RuntimeError, match="rows of 'user"),
     ):
         train()
+
+
+@pytest.mark.parametrize(
+    ("optimizer", "lazy", "idle_steps", "step"),
+    [
+        (over_all(Adam), False, 1, 1),
+        (over_all(SGD, lr=0.1, momentum=0.9), False, 2, 2),
+        (over_all(AdamW, lr=0.01), False, 1, 0),
+        (over_all(Adam), True, 1, 0),
+    ],
+    ids=["no momentum", "momentum that ends early", "no decay", "decay though lazy"],
+)
+def test_idle_rows_that_break_their_tables_rule_are_caught_in_a_large_table(optimizer, lazy, idle_steps, step):
+    class Spoiled(Plain):
+        def __init__(self):
+            super().__init__(optimizer, rows=100_000)
+            self.idle_for = torch.zeros(100_000, 1)
+
+        def on_train_batch_start(self, batch, batch_idx):
+            self.before = self.item.weight.detach().clone()
+            self.idle_for.add_(1)[batch["ids"][:, 1]] = 0
+
+        def configure_optimizers(self):
+            def spoil(*_):
+                weight = self.item.weight.data
+                weight.copy_(weight.where(self.idle_for < idle_steps, self.before * (0.9999 if lazy else 1)))
+
+            made = super().configure_optimizers()
+            made.register_step_post_hook(spoil)
+            return made
+
+    comparison = BaselineComparison(max_table_copy_mb=0)
+    with pytest.raises(RuntimeError, match=rf"step {step}: idle rows of 'item\.weight' is off"):
+        fit(Spoiled, batches=plain_batches, strategy={"lazy_updates": lazy}, callbacks=[comparison])
 
 
 def test_a_batch_that_is_overwritten_while_it_waits_is_caught():

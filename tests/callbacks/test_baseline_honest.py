@@ -12,9 +12,9 @@ import torch
 import torchmetrics
 from lightning.pytorch.plugins import MixedPrecision
 from torch import nn
-from torch.optim import SGD, Adagrad, Adam, Adamax, AdamW, SparseAdam
+from torch.optim import SGD, Adagrad, Adam, Adamax, AdamW, RMSprop, SparseAdam
 
-from lightning_rec.callbacks import BaselineComparison
+from lightning_rec.callbacks import BaselineComparison, CompileModel
 from lightning_rec.optim import RowWiseAdagrad, SplitOptimizer
 from tests.callbacks.models import MODELS, Plain, over_all, plain_batches, scheduled, toy_batches
 from tests.support import ranks
@@ -62,6 +62,32 @@ def test_every_optimizer_passes_with_only_rows_of_the_tables(strategy, optimizer
     )
     assert ("rows of 'history.weight'" in checks) == (optimizer != "no fused form")
     assert {"loss", "output of 'history'", "output of 'mlp'", "'mlp.0.weight'"} <= set(checks)
+
+
+@pytest.mark.parametrize("optimizer", ["nesterov", "adam", "adamw"])
+def test_lazy_tables_pass_beside_exact_ones(optimizer):
+    check(partial(Plain, OPTIMIZERS[optimizer]), plain_batches, strategy={"lazy_updates": ["item", "history"]})
+
+
+@pytest.mark.parametrize("optimizer", [over_all(Adam, amsgrad=True), over_all(RMSprop, momentum=0.5)])
+def test_amsgrad_and_rmsprop_pass_on_fused_tables(optimizer):
+    assert "idle rows of 'item.weight'" in check(partial(Plain, optimizer), plain_batches)
+
+
+def test_rows_that_have_come_to_rest_pass():
+    def batches(rank):
+        first, *_, last = plain_batches(rank)
+        return Loader([first, *[last] * 40, first, last])
+
+    def model():
+        made = Plain(over_all(Adam, lr=0.01, betas=(0.5, 0.9)))
+        # Where rounding hides no move, however small.
+        made.item.weight.data.zero_()
+        return made
+
+    comparison = BaselineComparison(1, steps_after_compile=4)
+    fit(model, batches=batches, callbacks=[CompileModel("eager", compile_on_step=39), comparison])
+    assert [step["step"] for step in comparison.report["steps"]] == [0, 39, 40, 41, 42]
 
 
 @pytest.mark.parametrize("strategy", ["rec_sharded", "auto"])
@@ -281,6 +307,16 @@ def test_a_table_that_is_read_directly_passes_if_it_can_be_copied():
     assert "'item.weight'" in check(Tied, plain_batches, 1, {"max_table_copy_mb": 0}, strategy={"exclude": ["item"]})
     with pytest.raises(RuntimeError, match=r"table 'item' directly.*max_table_copy_mb"):
         check(Tied, plain_batches, 1, {"max_table_copy_mb": 0}, strategy="auto")
+
+
+def test_ranks_that_look_up_different_tables_pass():
+    class Branching(Plain):
+        def embed(self, batch):
+            ids = batch["ids"]
+            rows = self.user(ids[:, 0]) + self.item(ids[:, 1] // 2) if self.global_rank else self.item(ids[:, 0] // 2)
+            return rows.repeat(1, 3)
+
+    check(Branching, plain_batches, 2, strategy={"sharding": "row_wise", "find_unused_parameters": True}, steps=2)
 
 
 def test_empty_bags_and_skipped_steps_pass():

@@ -6,7 +6,7 @@ from pathlib import Path
 
 import pytest
 import torch
-from torch.optim import Adagrad
+from torch.optim import Adagrad, Adam
 
 from lightning_rec.callbacks import BaselineComparison
 from lightning_rec.callbacks._baseline.record import sketch
@@ -15,11 +15,13 @@ from tests.support import ranks
 from tests.support.toy import Loader, Toy, fit, global_batches
 
 FORMAT_1 = Path(__file__).with_name("record_format_1.json")
+FORMAT_1_ADAM = FORMAT_1.with_name("record_format_1_adam.json")
+"""From release 0.1.0 under rec_sharded, and so of the lazy rule."""
 
 
-def by_formula(lr=0.05):
+def by_formula(lr=0.05, optimizer=Adagrad):
     """A model that owes nothing to torch's generator, so that an old record of it stays true."""
-    model = Plain(over_all(Adagrad, lr=lr, eps=1e-3))
+    model = Plain(over_all(optimizer, lr=lr, eps=1e-3))
     for index, weight in enumerate(model.parameters()):
         weight.detach().copy_(torch.arange(weight.numel()).view_as(weight).add(index).sin())
     return model
@@ -43,6 +45,22 @@ def train(model=by_formula, batches=fixed_batches, strategy=None, **options):
 def test_a_record_of_format_1_still_opens_and_matches(strategy):
     checked = train(strategy=strategy, compare_with=FORMAT_1)
     assert {"loss against the record", "'item.weight' against the record"} <= checked
+
+
+def test_a_record_of_the_lazy_rule_matches_only_a_lazy_run_and_says_so():
+    model = partial(by_formula, optimizer=Adam)
+    assert "'item.weight' against the record" in train(
+        model, strategy={"lazy_updates": True}, compare_with=FORMAT_1_ADAM
+    )
+    with pytest.raises(RuntimeError, match=r"against the record.*lazy_updates=True"):
+        train(model, compare_with=FORMAT_1_ADAM)
+
+
+@pytest.mark.parametrize("megabytes", [0, 64])
+def test_a_record_of_rows_that_move_while_idle_holds_across_strategies(megabytes):
+    model = partial(Plain, over_all(Adam, lr=0.05, weight_decay=0.1), rows=2000)
+    train(model, strategy="auto", save_record="record.json", max_table_copy_mb=megabytes)
+    assert "'item.weight' against the record" in train(model, compare_with="record.json", max_table_copy_mb=megabytes)
 
 
 def test_a_record_from_one_plain_device_holds_for_two_sharded_ranks():
