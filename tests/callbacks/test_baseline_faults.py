@@ -27,8 +27,8 @@ def train(model=Plain, *callbacks, **comparison):
 def wrong_table_rate(factor, from_step):
     honest = updates.fused_step
 
-    def planted(optimizer, group, number=1):
-        return honest(optimizer, {**group, "lr": group["lr"] * factor} if number > from_step else group, number)
+    def planted(optimizer, group, number=1, *rest):
+        return honest(optimizer, {**group, "lr": group["lr"] * factor} if number > from_step else group, number, *rest)
 
     return mock.patch.object(updates, "fused_step", planted)
 
@@ -77,7 +77,7 @@ def test_a_batch_that_the_pipeline_drops_is_caught():
 
 
 def test_an_update_that_is_dropped_is_caught():
-    honest, calls = updates.FusedUpdates._update, iter(range(100))
+    honest, calls = updates.FusedUpdates._update_tables, iter(range(100))
 
     def dropping(self, optimizer):
         for table in self._tables if next(calls) == 2 else ():
@@ -85,19 +85,22 @@ def test_an_update_that_is_dropped_is_caught():
         honest(self, optimizer)
 
     expected = r"step 2: rows of .* is off by (1.00e\+00|9.9)"
-    with mock.patch.object(updates.FusedUpdates, "_update", dropping), pytest.raises(RuntimeError, match=expected):
+    with (
+        mock.patch.object(updates.FusedUpdates, "_update_tables", dropping),
+        pytest.raises(RuntimeError, match=expected),
+    ):
         train()
 
 
 def test_a_change_to_rows_that_were_not_looked_up_is_caught():
-    honest = updates.FusedUpdates._update
+    honest = updates.FusedUpdates._update_tables
 
     def decaying(self, optimizer):
         honest(self, optimizer)
         self._tables[0].local.weight[25:] *= 0.99
 
     with (
-        mock.patch.object(updates.FusedUpdates, "_update", decaying),
+        mock.patch.object(updates.FusedUpdates, "_update_tables", decaying),
         pytest.raises(RuntimeError, match="rows of 'user"),
     ):
         train()
