@@ -41,7 +41,8 @@ class Layout:
         self.features = tuple(features)
         self.pooled = pooled
         self.tables = list(dict.fromkeys(feature.table for feature in features))
-        self.feature_tables = [self.tables.index(feature.table) for feature in features]
+        positions = {table: position for position, table in enumerate(self.tables)}
+        self.feature_tables = [positions[feature.table] for feature in features]
         self.means = [feature.mean for feature in features]
         self.widths = [feature.table.weight.shape[1] for feature in features]
 

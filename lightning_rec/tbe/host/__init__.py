@@ -2,6 +2,7 @@
 
 import ctypes
 from array import array
+from collections import Counter
 from collections.abc import Sequence
 from functools import cache
 from importlib.util import find_spec
@@ -166,9 +167,9 @@ def _reduce(
     widths = tables[2::3]
     owners, positions, poolings, columns = (sources[field::4] for field in range(4))
     words: list[int] = []
-    first = 0
+    first, features = 0, Counter(owners)
     for index, (ids, offsets, weights, grad) in enumerate(lookups):
-        end = first + owners.count(index)
+        end = first + features[index]
         batch = _batch(offsets, end - first)
         rows = ids.numel() if poolings[first] == _UNPOOLED else batch
         used = [columns[f] + widths[positions[f]] for f in range(first, end) if positions[f] >= 0]
