@@ -4,7 +4,8 @@
 
 Bandwidth counts only the bytes that a perfect kernel would move through device memory. Forward: the ids,
 the offsets, each distinct row once, and the output. Update: the ids, the offsets, the gradient once, and a
-read and a write of each distinct row and its state. The update's time includes its sort.
+read and a write of each distinct row and its state. The update's time includes its sort. Sweep: the
+stamps, and a read and a write of all that it changes.
 """
 
 import argparse
@@ -18,8 +19,9 @@ import torch
 from tabulate import tabulate
 from torch import Tensor
 
+from lightning_rec._compat.fbgemm import missing_cuda_kernels
 from lightning_rec.tbe.backends.native import NativeKernel
-from lightning_rec.tbe.spec import Coefficients, Feature, Gradient, Layout, Lookup, Rule, Step, Table
+from lightning_rec.tbe.spec import NO_HORIZON, Coefficients, Feature, Gradient, Idle, Layout, Lookup, Rule, Step, Table
 
 DEVICE = torch.device("cuda", 0)
 TABLES, ROWS = 8, 4_000_000
@@ -113,10 +115,8 @@ def our_step(kernel: NativeKernel, layout: Layout) -> Work:
 
 def peers(layout: Layout, bag: int) -> Iterator[tuple[str, Callable[[], Work]]]:
     """Builders of a forward and an SGD update, for each other implementation that is installed."""
-    import fbgemm_gpu  # noqa: F401
-
     yield "nn.EmbeddingBag", lambda: embedding_bag_step(layout, bag)
-    if torch.ops.fbgemm.permute_2D_sparse_data.default.has_kernel_for_dispatch_key(torch.DispatchKey.CUDA):
+    if not missing_cuda_kernels(DEVICE):
         yield "FBGEMM v1", lambda: fbgemm_step(layout, experimental=False)
         yield "FBGEMM v2", lambda: fbgemm_step(layout, experimental=True)
 
@@ -181,7 +181,7 @@ def optimizer_rows(bandwidth: float) -> Iterator[dict[str, object]]:
         lookups = make_lookups(layout, BATCH_FOR_BAG[bag], bag, zipf=False)
         share = least_bytes(lookups[0])[0] / device_ms(kernel.forward, lookups) / bandwidth
         row: dict[str, object] = {"table": str(dtype).removeprefix("torch."), "forward": f"{share:.0%}"}
-        for rule in Rule:
+        for rule in (Rule.SGD, Rule.MOMENTUM, Rule.ADAGRAD, Rule.ROW_WISE_ADAGRAD, Rule.ADAM):
             shape = (ROWS,) if rule == Rule.ROW_WISE_ADAGRAD else (ROWS, width)
             states: list[tuple[Tensor, ...]] = [
                 tuple(torch.rand(shape, device=DEVICE) for _ in range({Rule.SGD: 0, Rule.ADAM: 2}.get(rule, 1)))
@@ -192,6 +192,29 @@ def optimizer_rows(bandwidth: float) -> Iterator[dict[str, object]]:
             row[rule.name.lower()] = f"{size / ms / bandwidth:.0%}"
             del states
         yield row
+
+
+def sweep_rows(widths: list[int], bandwidth: float) -> Iterator[dict[str, object]]:
+    kernel, now, horizon = NativeKernel(DEVICE), 1000, 159
+    adam = Coefficients(LR, eps=1e-8, beta1=0.9, gain1=0.1, beta2=0.999, gain2=0.001)
+    cases = {
+        "Adam, every row": (adam, NO_HORIZON),
+        "Adam, a tenth": (adam, horizon),
+        "AdamW, a tenth": (adam._replace(shrink=0.9999), horizon),
+    }
+    for width in widths:
+        table = make_layout(1, 2**29 // width, width).tables[0]
+        state = torch.rand_like(table.weight), torch.rand_like(table.weight)
+        stamps = (torch.rand(len(table.weight), device=DEVICE) < 0.1).int() * (now - 1)
+        decays, row = torch.ones(1, 2, dtype=torch.float64, device=DEVICE), {"width": width}
+        for name, (coefficients, reach) in cases.items():
+            swept = 1.0 if reach == NO_HORIZON else 0.1
+            size = stamps.nbytes + 2 * table.weight.nbytes * (3 * swept + (coefficients.shrink != 1) * (1 - swept))
+            work = [(Gradient(table), Step(Rule.ADAM, coefficients, state, idle=Idle(stamps, decays, now, reach)))]
+            ms = device_ms(lambda _, work=work: kernel.sweep(work), [Lookup(Layout([]), stamps, stamps)])
+            row[name] = f"{size / ms / bandwidth:.0%}"
+        yield row
+        del table, state, work
 
 
 def small_step_rows() -> Iterator[dict[str, str]]:
@@ -212,6 +235,7 @@ def main() -> None:
     sections = {
         f"{TABLES} fp32 tables of {ROWS:,} rows, SGD": kernel_rows(widths, bandwidth),
         "Shares of the copy's bandwidth at width 128, bags of 20, uniform ids": optimizer_rows(bandwidth),
+        "Sweeps, as shares of the copy's bandwidth, by how many rows are not at rest": sweep_rows(widths, bandwidth),
         "A step that the host limits: 26 tables of width 128, 2,048 bags of 1": small_step_rows(),
     }
     for title, rows in sections.items():

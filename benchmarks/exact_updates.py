@@ -80,7 +80,9 @@ def main() -> None:
         assert errors["exact"] < 1e-4 < errors["lazy"], errors
         for rule, parts in times.items():
             speed, memory = times["stock"]["step"] / parts["step"], results[rule][1]
-            rows.append([optimizer, rule, f"{parts['step']:.1f}", f"{speed:.1f}x", f"{memory:.2f}", f"{errors[rule]:.0e}"])
+            rows.append(
+                [optimizer, rule, f"{parts['step']:.1f}", f"{speed:.1f}x", f"{memory:.2f}", f"{errors[rule]:.0e}"]
+            )
     headers = ["Optimizer", "Rule", "ms a step", "Speed", "Peak memory / tables", "Largest difference"]
     print(tabulate(rows, headers, "github", disable_numparse=True))
 

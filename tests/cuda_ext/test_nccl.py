@@ -33,7 +33,7 @@ DEVICE = torch.device("cuda", 0)
 def options(sharding, **strategy):
     # NCCL refuses two ranks on one GPU of one host. As two hosts, they talk over sockets on loopback.
     os.environ.update(NCCL_HOSTID=f"host{this_rank()}", NCCL_SOCKET_IFNAME="lo", NCCL_IB_DISABLE="1")
-    strategy |= {"sharding": sharding, "use_experimental_tbe": True, "parallel_devices": [DEVICE] * 2}
+    strategy |= {"sharding": sharding, "parallel_devices": [DEVICE] * 2}
     return {"accelerator": DEVICE.type, "devices": 1, "strategy": strategy}
 
 

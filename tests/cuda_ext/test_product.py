@@ -11,7 +11,7 @@ from tests.strategies.lookup import test_plain_modules as plain
 from tests.support.toy import Loader, Reference, Toy, assert_same, fit, make_batches, make_trainer, weights
 
 pytestmark = pytest.mark.gpu
-ON_GPU = {"accelerator": "cuda", "strategy": {"use_experimental_tbe": True}}
+ON_GPU = {"accelerator": "cuda"}
 
 
 def test_plain_modules_equal_the_auto_strategy():

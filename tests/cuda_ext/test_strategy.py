@@ -3,19 +3,24 @@
 import multiprocessing
 import traceback
 from datetime import timedelta
+from functools import partial
 
 import lightning as L
 import pytest
 import torch
 from lightning.pytorch.plugins import MixedPrecision
 
+from lightning_rec._compat.fbgemm import missing_cuda_kernels
 from lightning_rec.cuda_ext import driver, jagged
 from lightning_rec.optim import RowWiseAdagrad
+from tests.strategies.fused_optim import test_exact_updates as exact
 from tests.support import ranks
 from tests.support.toy import (
     KINDS,
+    Batch,
     Reference,
     Toy,
+    Wide,
     assert_same,
     fit,
     global_batches,
@@ -30,12 +35,13 @@ OPTIMIZERS = {
     "sgd": lambda model: torch.optim.SGD(model.parameters(), lr=0.1),
     "momentum": lambda model: torch.optim.SGD(model.parameters(), lr=0.05, momentum=0.9, weight_decay=0.01),
     "adagrad": None,
+    "adamw": lambda model: torch.optim.AdamW(model.parameters(), lr=0.02, eps=1e-4),
     "row_wise": lambda model: RowWiseAdagrad(model.parameters(), lr=0.05, eps=1e-3),
 }
 
 
 def on_gpu(strategy=None, **options):
-    return {"accelerator": "cuda", "strategy": {"use_experimental_tbe": True, **(strategy or {})}, **options}
+    return {"accelerator": "cuda", "strategy": strategy, **options}
 
 
 @pytest.fixture
@@ -58,15 +64,47 @@ def test_weights_equal_plain_pytorch(optimizer, pipeline):
     assert_same(fit(lambda: Toy(OPTIMIZERS[optimizer]), **on_gpu({"pipeline": pipeline})), expected)
 
 
-def test_our_kernels_run_and_every_sort_is_on_another_stream(launched):
+def test_our_kernels_run_by_default_and_every_sort_is_on_another_stream(launched):
     fit(Toy, **on_gpu())
     streams = {name: {stream for other, stream in launched if other == name} for name, _ in launched}
     assert streams["pool"] == streams["gather"] == streams["sum_chunks"]
     assert streams["scatter"].isdisjoint(streams["pool"])
 
 
-def test_the_default_choice_of_kernel_trains_beside_either_build_of_fbgemm():
-    assert_same(fit(Toy, **on_gpu({"use_experimental_tbe": None})), Reference(Toy()).train(make_batches(0)))
+def test_fbgemms_kernel_does_every_lookup_and_update_where_it_is_asked_for(launched):
+    if reason := missing_cuda_kernels(torch.device("cuda")):
+        pytest.skip(f"FBGEMM: {reason}")
+    assert_same(fit(Toy, **on_gpu({"use_experimental_tbe": False})), Reference(Toy()).train(make_batches(0)))
+    assert not launched
+
+
+def test_rows_come_to_rest_and_catch_up_as_under_the_auto_strategy(launched):
+    make_model = partial(exact.Factors, exact.SHORT_MEMORY)
+    exact.assert_equal_runs(exact.train(make_model, 200, **on_gpu()), exact.train(make_model, 200, strategy="auto"))
+    assert [name for name, _ in launched].count("sweep_rows") == 200
+
+
+@pytest.mark.parametrize("optimizer", ["adagrad", "adamw"])
+def test_a_trainers_step_on_a_collection_never_drains_the_stream(optimizer):
+    class Watched(Wide):
+        def on_before_batch_transfer(self, batch, dataloader_idx):
+            return Batch(batch.labels.pin_memory(), batch.features.pin_memory())
+
+        def transfer_batch_to_device(self, batch, device, dataloader_idx):
+            return Batch(*(part.to(device, non_blocking=True) for part in (batch.labels, batch.features)))
+
+        def on_train_batch_start(self, batch, batch_idx):
+            # The first steps load the kernels, and learn which lookups to send ahead.
+            torch.cuda.set_sync_debug_mode("error" if 3 <= batch_idx < 9 else "default")
+
+    model = Watched()
+    model.optimizer = OPTIMIZERS[optimizer] or model.optimizer
+    expected = Reference(model).train(make_batches(0))
+    try:
+        actual = fit(lambda: model, **on_gpu())
+    finally:
+        torch.cuda.set_sync_debug_mode("default")
+    assert_same(actual, expected)
 
 
 @pytest.mark.parametrize("late", ["step", "transfer"])
