@@ -11,14 +11,13 @@ from torch import Tensor, nn
 from torch.nn.functional import binary_cross_entropy_with_logits
 from torch.optim import Adagrad, Optimizer
 from torch.optim.lr_scheduler import LRScheduler
-from torchmetrics import MeanMetric
 from torchrec import EmbeddingBagCollection, EmbeddingBagConfig, KeyedJaggedTensor
 from typing_extensions import override
 
 from lightning_rec.data.batches import Batch
 from lightning_rec.data.encoding import Encoding
 from lightning_rec.data.errors import DataError
-from lightning_rec.metrics import StreamingAUROC
+from lightning_rec.metrics import LogLoss, StreamingAUROC
 from lightning_rec.optim import SplitOptimizer
 from lightning_rec.strategies import RecShardedStrategy
 
@@ -61,7 +60,7 @@ class Ranker(LightningModule):
             )
         self.encoding = None if encoding is None else Encoding.from_dict(encoding)
         self._optimizer, self._table_optimizer, self._lr_scheduler = optimizer, table_optimizer, lr_scheduler
-        self.eval_loss = MeanMetric()
+        self.eval_loss = LogLoss()
         self.eval_auc = StreamingAUROC()
 
     @override
@@ -119,25 +118,37 @@ class Ranker(LightningModule):
 
     @override
     def validation_step(self, batch: Batch, batch_idx: int) -> None:
-        self._evaluate(batch, "val")
+        self._evaluate(batch)
 
     @override
     def test_step(self, batch: Batch, batch_idx: int) -> None:
-        self._evaluate(batch, "test")
+        self._evaluate(batch)
 
     @override
     def predict_step(self, batch: Batch, batch_idx: int) -> Tensor:
         """The probability that each row's label is the positive class."""
         return torch.sigmoid(self(batch.dense, batch.sparse).float())
 
-    def _evaluate(self, batch: Batch, stage: str) -> None:
+    def _evaluate(self, batch: Batch) -> None:
         dense, sparse, labels = batch
         assert labels is not None
         logits = self(dense, sparse).float()
-        self.eval_loss.update(binary_cross_entropy_with_logits(logits, labels), len(labels))
+        self.eval_loss.update(logits, labels)
         self.eval_auc.update(logits, labels)
-        self.log(f"{stage}_loss", self.eval_loss, batch_size=len(labels))
-        self.log(f"{stage}_auc", self.eval_auc, prog_bar=True, batch_size=len(labels))
+
+    @override
+    def on_validation_epoch_end(self) -> None:
+        self._report("val")
+
+    @override
+    def on_test_epoch_end(self) -> None:
+        self._report("test")
+
+    def _report(self, stage: str) -> None:
+        self.log(f"{stage}_loss", self.eval_loss.compute()["loss"], sync_dist=True)
+        self.log(f"{stage}_auc", self.eval_auc.compute(), prog_bar=True, sync_dist=True)
+        self.eval_loss.reset()
+        self.eval_auc.reset()
 
     @override
     def configure_optimizers(self) -> OptimizerLRScheduler:

@@ -68,3 +68,15 @@ def test_streaming_auc_is_the_exact_one_even_where_clicks_are_rare(center, sprea
     for part in zip(logits.split(700), labels.split(700), strict=True):
         metric.update(*part)
     assert metric.compute().item() == pytest.approx(binary_auroc(logits.sigmoid(), labels).item(), abs=1e-4)
+
+
+def test_a_logit_of_nan_leaves_no_auc():
+    assert StreamingAUROC()(torch.tensor([-2.0, torch.nan, 1.0]), torch.tensor([0, 1, 1])).isnan()
+
+
+def test_the_ranker_fits_after_it_was_validated():
+    model, data = Ranker(), TabularData(write_clicks("clicks.csv"), "clicked")
+    run = trainer(strategy="rec_sharded", max_epochs=2)
+    [before] = run.validate(model, data, verbose=False)
+    run.fit(model, data)
+    assert run.callback_metrics["val_loss"] < before["val_loss"]
