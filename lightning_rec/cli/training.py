@@ -3,42 +3,22 @@
 import math
 import os
 import warnings
-from pathlib import Path
 from typing import Any
-from zipfile import is_zipfile
 
-import torch
 from lightning.pytorch import Trainer
 from lightning.pytorch.cli import ArgsType, LightningArgumentParser, LightningCLI
 from lightning.pytorch.loggers import CSVLogger
 from typing_extensions import override
 
+from lightning_rec.cli.settings import last_checkpoint
+from lightning_rec.cli.settings import saved_settings as saved_settings
 from lightning_rec.data import DataError, TabularData
 from lightning_rec.ranker import Ranker
-from lightning_rec.strategies.checkpoints.manifest import MANIFEST, Manifest
 
 # One pass is the rule for click logs, since rare ids overfit. A small file needs more to learn at all.
 _DEFAULT_STEPS, _MAX_DEFAULT_EPOCHS = 400, 20
 _LOG_EVERY_N_STEPS = 50
 _TRAINER_DEFAULTS = {"strategy": {"class_path": "lightning_rec.strategies.RecShardedStrategy"}}
-
-
-def saved_settings(checkpoint: Path) -> dict[str, dict[str, Any]]:
-    """The ``model`` and ``data`` options of the run that wrote a checkpoint. No weights are read."""
-    # The strategy verifies every byte later, with the work shared among the ranks.
-    file = checkpoint
-    if (checkpoint / MANIFEST).is_file():
-        file = checkpoint / Manifest.read(checkpoint).folder / "unsharded.pt"
-    if not file.is_file():
-        raise DataError(f"There is no checkpoint at {checkpoint}. fit prints the path of the one that it saves.")
-    saved = torch.load(file, map_location="cpu", weights_only=True, mmap=True) if is_zipfile(file) else {}
-    if "encoding" not in saved.get(Ranker.CHECKPOINT_HYPER_PARAMS_KEY, {}):
-        raise DataError(f"{checkpoint} is not a checkpoint of the reference ranker. Give one that fit saved.")
-    keys = {"model": Ranker.CHECKPOINT_HYPER_PARAMS_KEY, "data": TabularData.CHECKPOINT_HYPER_PARAMS_KEY}
-    return {
-        group: {name: value for name, value in saved.get(key, {}).items() if not name.startswith("_")}
-        for group, key in keys.items()
-    }
 
 
 class RankerCLI(LightningCLI):
@@ -67,7 +47,10 @@ class RankerCLI(LightningCLI):
             if subcommand != "fit":
                 raise DataError(f"{subcommand} needs a trained model. Add --ckpt_path, as fit printed it.")
             return
-        settings = saved_settings(Path(options["ckpt_path"]))
+        checkpoint = options["ckpt_path"]
+        if checkpoint == "last" and not (checkpoint := last_checkpoint(options["trainer.callbacks"])):
+            return
+        settings = saved_settings(checkpoint)
         if options["data.path"] not in (None, settings["data"].get("path")):
             # These described the other file.
             for name in ("val_path", "delimiter", "quote", "decimal", "charset"):

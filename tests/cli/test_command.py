@@ -1,5 +1,6 @@
 import logging
 from pathlib import Path
+from unittest import mock
 
 import pytest
 
@@ -63,3 +64,13 @@ def test_a_run_with_no_logger_leaves_the_users_config_file_alone(tmp_path):
     (tmp_path / "config.yaml").write_text("mine")
     command("fit", "--data.path", write_clicks("clicks.csv"), "--data.label=clicked", "--trainer.logger=false")
     assert (tmp_path / "config.yaml").read_text() == "mine"
+
+
+def test_a_job_restarts_by_itself_from_its_last_checkpoint():
+    saver = ["--trainer.callbacks+=ModelCheckpoint", "--trainer.callbacks.dirpath=saved"]
+    job = ["fit", "--data.path", write_clicks("clicks.csv"), "--data.label=clicked", *saver]
+    job += ["--trainer.callbacks.save_last=true", "--ckpt_path=last"]
+    with mock.patch("warnings.warn"):  # Lightning says that there is no checkpoint yet, and then that there is one
+        command(*job, "--trainer.max_epochs=1")
+        assert results(command(*job, "--trainer.max_epochs=2"))["checkpoint"].endswith("epoch=1-step=8.ckpt")
+    assert "\n0," not in Path("lightning_logs/version_1/metrics.csv").read_text()
