@@ -73,6 +73,7 @@ class Loader:
     world_size: int = 1
     labelled: bool = True
     pin_memory: bool = False
+    training: bool = False
     _epoch: int = field(default=0, init=False)
     _served: int = field(default=0, init=False)  # global batches of this epoch
     _resumed: dict[str, int | None] | None = field(default=None, init=False)
@@ -90,9 +91,9 @@ class Loader:
         self._build = BatchBuilder(self.store, self.encoding, self.labelled)
 
     def __len__(self) -> int:
-        # A remainder too small to give each rank a row joins the batch before it.
         full, remainder = divmod(len(self.rows), self.batch_size)
-        return full + (remainder >= self.world_size)
+        # A remainder too small to give each rank a row joins the batch before it, except in training: see _share.
+        return full + (remainder >= (1 if self.training else self.world_size))
 
     def __iter__(self) -> Iterator[Batch]:
         # A generator, so that this runs at the first batch: Lightning calls iter() before set_epoch().
@@ -157,10 +158,20 @@ class Loader:
             )
         return saved["batches"]
 
+    def loss_weight(self, index: int) -> float:
+        """What this rank's mean loss on a batch must be multiplied by, for the ranks' mean to be that of all rows."""
+        (start, stop), size = self._share(index), self._size(index)
+        return 1.0 if size < self.world_size else (stop - start) * self.world_size / size
+
+    def _size(self, index: int) -> int:
+        return self.batch_size if index + 1 < len(self) else len(self.rows) - index * self.batch_size
+
     def _share(self, index: int) -> tuple[int, int]:
         """Where this rank's rows of a batch start and stop, in the epoch's order."""
-        start = index * self.batch_size
-        size = self.batch_size if index + 1 < len(self) else len(self.rows) - start
+        start, size = index * self.batch_size, self._size(index)
+        if size < self.world_size:
+            # These rows are a step of their own on one rank. The mean of equal gradients is that same step.
+            return start, start + size
         return start + size * self.rank // self.world_size, start + size * (self.rank + 1) // self.world_size
 
     def _order(self, count: int, stream: int) -> NDArray[np.int64]:

@@ -10,12 +10,14 @@ from lightning.pytorch import LightningDataModule
 from lightning.pytorch.utilities import rank_zero_info
 from typing_extensions import override
 
-from lightning_rec.data.encoded.cache import default_cache, open_encoded
+from lightning_rec.data.encoded.cache import Cache, default_folder
 from lightning_rec.data.encoded.fitting import infer_encoding
 from lightning_rec.data.encoded.records import EncodedRows
 from lightning_rec.data.encoding import Encoding
 from lightning_rec.data.errors import DataError
 from lightning_rec.data.files import synthetic
+from lightning_rec.data.files.listing import Listing
+from lightning_rec.data.hooks import DataHooks
 from lightning_rec.data.loader import Loader
 from lightning_rec.data.options import Dialect, Roles, column_name
 
@@ -85,7 +87,7 @@ class TabularData(LightningDataModule):
             raise DataError("Columns or a validation file were named, but no file to train on. Add --data.path.")
         self._path = None if path is None else Path(path).expanduser()
         self._val_path = None if val_path is None else Path(val_path).expanduser()
-        self._cache = Path(cache_dir).expanduser() if cache_dir else default_cache()
+        self._cache = Cache(Path(cache_dir).expanduser() if cache_dir else default_folder(), 20e9)
         # A shell passes "\t" as two characters.
         delimiter = "\t" if delimiter == r"\t" else delimiter or None
         self._dialect = Dialect(_names(columns), delimiter, quote, charset, decimal)
@@ -128,6 +130,9 @@ class TabularData(LightningDataModule):
     @override
     def setup(self, stage: str) -> None:
         """Encode what this stage reads, and say what that is. Ranks on one machine share the work."""
+        callbacks = getattr(self.trainer, "callbacks", None)
+        if callbacks is not None and not any(isinstance(callback, DataHooks) for callback in callbacks):
+            callbacks.append(DataHooks())
         loaders: dict[str, dict[str, Callable[[], object]]] = {
             "fit": {"train": self.train_dataloader, "validate": self.val_dataloader},
             "validate": {"validate": self.val_dataloader},
@@ -146,7 +151,7 @@ class TabularData(LightningDataModule):
     def train_dataloader(self) -> Loader:
         store, rows = self._training_rows(self._labelled_roles())
         seed = int(os.environ.get("PL_GLOBAL_SEED", 0)) if self.hparams["shuffle"] else None
-        return self._loader(store, rows, seed)
+        return replace(self._loader(store, rows), seed=seed, training=True)
 
     @override
     def val_dataloader(self) -> Loader | list[Loader]:
@@ -171,7 +176,10 @@ class TabularData(LightningDataModule):
         return replace(roles, label=self._roles.label or roles.label)
 
     def _open(self, path: Path | None, roles: Roles) -> EncodedRows:
-        return open_encoded(path or self._path or synthetic.click_log(self._cache), self._dialect, roles, self._cache)
+        path = path or self._path or synthetic.click_log(self._cache.home())
+        if path.is_dir():
+            raise DataError(f"{path} is not a regular file. Give the path of a CSV, TSV or Parquet file.")
+        return self._cache.open(Listing.of(path), self._dialect, roles)
 
     def _split(self, store: EncodedRows) -> int:
         rows = store.contents.rows
@@ -183,11 +191,11 @@ class TabularData(LightningDataModule):
             raise DataError(f"None of the {store.contents.rows} rows is left to train on. Lower --data.val_fraction.")
         return store, rows
 
-    def _loader(self, store: EncodedRows, rows: range, seed: int | None = None, labelled: bool = True) -> Loader:
+    def _loader(self, store: EncodedRows, rows: range, labelled: bool = True) -> Loader:
         trainer = self.trainer
         rank, world_size = (trainer.global_rank, trainer.world_size) if trainer else (0, 1)
         on_gpu = trainer is not None and trainer.strategy.root_device.type == "cuda"
-        return Loader(store, self.encoding, rows, self.hparams["batch_size"], seed, rank, world_size, labelled, on_gpu)
+        return Loader(store, self.encoding, rows, self.hparams["batch_size"], None, rank, world_size, labelled, on_gpu)
 
     def _summary(self, loaders: dict[str, Loader]) -> str:
         encoding = self.encoding

@@ -61,7 +61,7 @@ def test_each_epoch_shuffles_all_the_training_rows_anew(numbered):
 
 @pytest.mark.parametrize(("count", "world"), [(200, 2), (201, 2), (202, 3), (203, 3), (239, 7), (5, 4)])
 def test_ranks_get_equal_counts_of_batches_that_join_to_one_ranks(numbered, count, world):
-    alone = numbered(count, batch_size=20, val_fraction=0).train_dataloader()
+    alone = replace(numbered(count, batch_size=20, val_fraction=0).train_dataloader(), training=False)
     ranks = [replace(alone, rank=rank, world_size=world) for rank in range(world)]
     steps = list(zip(*ranks, strict=True))
     assert len(steps) == len(ranks[0])

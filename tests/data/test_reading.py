@@ -176,7 +176,7 @@ def test_chunks_join_up(write, monkeypatch):
 def test_a_bad_file_gets_a_message_that_names_the_cause(write, tmp_path, content, options, message):
     with pytest.raises(DataError, match=message):
         contents(write(content), **options)
-    assert not list(tmp_path.glob("cache/**/partial"))
+    assert len(list(tmp_path.glob("cache/**/records"))) == len(list(tmp_path.glob("cache/**/contents.json")))
 
 
 def test_the_positive_class_is_the_rarer_word_unless_named(write):
@@ -195,6 +195,7 @@ def test_a_file_is_encoded_once_and_again_when_it_changes(write, tmp_path):
     data.setup("predict")
     assert [file.stat().st_mtime_ns for file in tmp_path.glob("cache/**/records")] == [written]
 
+    del data
     write(CLEAN.replace("Lima", "Cusco"))
     assert contents(path) != before
     assert len(list(tmp_path.glob("cache/**/records"))) == 1

@@ -15,6 +15,7 @@ from numpy.typing import NDArray
 
 from lightning_rec.data.encoded.records import RECORDS, Contents, bag_file
 from lightning_rec.data.errors import DataError
+from lightning_rec.data.files.listing import Listing, private_file
 from lightning_rec.data.files.reader import open_file
 from lightning_rec.data.hashing import DistinctCount, canonical, hash_cells
 from lightning_rec.data.numbers import decimal_mark, parse_numbers
@@ -23,7 +24,14 @@ from lightning_rec.data.options import Dialect, Roles
 _Chunk = dict[str, pa.Array]
 
 
-def convert(path: Path, dialect: Dialect, roles: Roles, folder: Path) -> Contents:
+def convert(listing: Listing, dialect: Dialect, roles: Roles, folder: Path) -> Contents:
+    try:
+        return _convert(listing.files[0], dialect, roles, folder)
+    except DataError as error:
+        raise DataError(f"Cannot read {listing.name}: {error}") from None
+
+
+def _convert(path: Path, dialect: Dialect, roles: Roles, folder: Path) -> Contents:
     """Write the rows of ``path`` to ``folder``, in order."""
     with ExitStack() as stack:
         source = stack.enter_context(open_file(path, dialect, roles.named, folder))
@@ -39,7 +47,7 @@ def convert(path: Path, dialect: Dialect, roles: Roles, folder: Path) -> Content
         threads = stack.enter_context(ThreadPoolExecutor(min(os.cpu_count() or 1, 8)))
         encoder = _Encoder(roles, decimal, threads)
         names = [RECORDS, *map(bag_file, range(len(roles.multi_valued)))]
-        files = [stack.enter_context((folder / name).open("wb")) for name in names]
+        files = [stack.enter_context(private_file(folder / name)) for name in names]
         while chunk is not None:
             following = threads.submit(lambda: next(chunks, None))
             for file, array in zip(files, encoder.encode(chunk), strict=True):

@@ -4,6 +4,7 @@ A store is a folder. ``records`` has a fixed-size record for each row, ``bag<N>`
 column, and ``contents.json`` says what they hold. Nothing in it depends on the split or on table sizes.
 """
 
+import re
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -14,8 +15,9 @@ from numpy.typing import NDArray
 from lightning_rec.data.errors import DataError
 from lightning_rec.data.options import Roles
 
-VERSION = 1
+VERSION = 2
 RECORDS = "records"
+DATA_FILE = re.compile(r"records|bag\d+|unpacked")
 
 
 def bag_file(position: int) -> str:
@@ -33,7 +35,7 @@ class Contents:
     rows: int = 0
     labels: dict[str, int] = field(default_factory=dict)  # rows for each value; a record holds its place here
     distinct: dict[str, int] = field(default_factory=dict)
-    version: int = VERSION
+    decimal: str | None = None
 
     def covers(self, roles: Roles) -> bool:
         """Whether the store has every column that ``roles`` names, in that role."""
@@ -73,6 +75,7 @@ class Rows:
 class EncodedRows:
     folder: Path
     contents: Contents
+    lease: object  # keeps the folder from being removed
 
     def read(self, ranges: Sequence[range]) -> Rows:
         """These runs of rows, joined. Plain reads, since mapped pages would count as the process's memory."""

@@ -4,8 +4,8 @@ import csv
 from pathlib import Path
 
 import numpy as np
-from filelock import FileLock
 
+from lightning_rec._common.files import replacing
 from lightning_rec.data.options import Roles
 
 ROLES = Roles("clicked", numeric=("position", "price"), multi_valued=("tags",))
@@ -17,11 +17,9 @@ def click_log(cache: Path) -> Path:
     """The log, which is written on first use. It is the same on every machine."""
     path = cache / "synthetic-clicks-v1.csv"
     if not path.exists():
-        cache.mkdir(parents=True, exist_ok=True)
-        with FileLock(path.with_suffix(".lock")):
-            if not path.exists():
-                _write(path.with_suffix(".partial"))
-                path.with_suffix(".partial").rename(path)
+        with replacing(path) as partial:
+            partial.touch(0o600)
+            _write(partial)
     return path
 
 

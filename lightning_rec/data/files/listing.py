@@ -1,0 +1,74 @@
+"""The files that a path names: one file, a folder or a pattern."""
+
+import glob
+import os
+import re
+import zlib
+from dataclasses import dataclass
+from pathlib import Path
+from typing import BinaryIO
+
+from lightning_rec.data.errors import DataError
+
+
+@dataclass(frozen=True)
+class Listing:
+    """Files in the order in which they are joined, as they were when they were listed."""
+
+    name: str
+    files: tuple[Path, ...]
+    states: tuple[tuple[str, int, int, int], ...]
+
+    @property
+    def source(self) -> str:
+        return os.path.realpath(self.name)
+
+    @classmethod
+    def of(cls, path: Path, without: Path | None = None) -> "Listing":
+        """``without`` is a folder that holds no data even if it lies among it, such as the cache."""
+        matches = [path] if path.exists() else [Path(match) for match in glob.glob(str(path), recursive=True)]
+        found = {file for match in matches for file in (_below(match) if match.is_dir() else [match])}
+        if not path.is_file():
+            excluded = without and without.resolve()
+            found = {f for f in found if not (_is_aside(f.name) or (excluded and excluded in f.resolve().parents))}
+        files = sorted(found, key=_natural)
+        if not files:
+            problem = "holds no file" if matches else "does not exist"
+            raise DataError(f"{path} {problem}. Give a CSV, TSV or Parquet file, or a folder or a pattern of them.")
+        states = []
+        for file in files:
+            if not file.is_file():
+                raise DataError(f"{file} is not a regular file. Save its rows as a CSV, TSV or Parquet file.")
+            status = file.stat()
+            states.append((str(file.resolve()), status.st_size, status.st_mtime_ns, status.st_ctime_ns))
+        return cls(str(path), tuple(files), tuple(states))
+
+
+def _is_aside(name: str) -> bool:
+    """Spark and Hadoop give their markers, checksums and unfinished parts such names."""
+    return name.startswith((".", "_"))
+
+
+def _below(folder: Path) -> list[Path]:
+    children = [child for child in folder.iterdir() if not _is_aside(child.name)]
+    return [file for child in children for file in (_below(child) if child.is_dir() else [child])]
+
+
+def _natural(path: Path) -> tuple[list[str | int], str]:
+    """Puts day_2 before day_10."""
+    parts = re.split(r"(\d+)", str(path))
+    return [int(part) if place % 2 else part for place, part in enumerate(parts)], str(path)
+
+
+def checksum(path: Path) -> list[int]:
+    """A file's size and its CRC-32."""
+    size = crc = 0
+    with path.open("rb") as file:
+        while block := file.read(2**20):
+            size, crc = size + len(block), zlib.crc32(block, crc)
+    return [size, crc]
+
+
+def private_file(path: Path) -> BinaryIO:
+    """Create a file that only its owner can read."""
+    return os.fdopen(os.open(path, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o600), "wb")
