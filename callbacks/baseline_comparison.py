@@ -5,13 +5,14 @@ from collections.abc import Callable
 from contextlib import ExitStack
 from typing import Any, Literal
 
-from lightning.pytorch import Callback, LightningModule, Trainer
+from lightning.pytorch import LightningModule, Trainer
 from lightning.pytorch.utilities import rank_zero_info, rank_zero_warn
 from torch import Tensor
 from torch.optim import Optimizer
 from typing_extensions import override
 
 from lightning_rec._common.ranks import Ranks
+from lightning_rec._compat.namespaces import Callback
 from lightning_rec.callbacks._baseline import record, refusals, report
 from lightning_rec.callbacks._baseline.batches import LoadedBatches
 from lightning_rec.callbacks._baseline.checks import Tolerances, tolerances_of

@@ -6,9 +6,10 @@ from inspect import signature
 from typing import Any
 
 import torch
-from lightning.pytorch import Callback, LightningModule, Trainer
+from lightning.pytorch import LightningModule, Trainer
 from typing_extensions import override
 
+from lightning_rec._compat.namespaces import Callback
 from lightning_rec._compat.torchrec import is_a
 from lightning_rec.callbacks._compile import dynamo
 from lightning_rec.callbacks._compile.compilation import Compilation, resolve_backend

@@ -5,12 +5,13 @@ from contextlib import ExitStack
 from typing import Any
 
 import torch
-from lightning.pytorch import Callback, LightningModule, Trainer
+from lightning.pytorch import LightningModule, Trainer
 from torch import Tensor
 from torch.optim import Optimizer
 from typing_extensions import override
 
 from lightning_rec._common.tables import find_tables
+from lightning_rec._compat.namespaces import Callback
 from lightning_rec.callbacks._compile.compilation import Compilation, resolve_backend, with_own_cache
 from lightning_rec.callbacks._compile.dense_updates import Bucket, next_buckets, update, why_eager
 from lightning_rec.optim.split import parts_of

@@ -1,7 +1,7 @@
 """The Lightning strategy."""
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -15,11 +15,13 @@ from lightning.pytorch.utilities.types import STEP_OUTPUT
 from torch import Tensor
 from torch.nn.parallel import DistributedDataParallel
 from torch.optim import Optimizer
-from torchrec import KeyedJaggedTensor
 from typing_extensions import override
 
-from lightning_rec._common.ranks import Ranks, control_group
+from lightning_rec._common.ranks import Ranks, own_groups
+from lightning_rec._common.rendezvous import Rendezvous
 from lightning_rec._compat import lightning as _lightning
+from lightning_rec._compat import namespaces
+from lightning_rec._compat.torchrec import is_a
 from lightning_rec.optim.split import JoinedOptimizer, declare_non_fused, parts_of
 from lightning_rec.strategies.checkpoints.checkpointer import Checkpointer
 from lightning_rec.strategies.failures.restarts import fresh_store
@@ -43,11 +45,13 @@ class RecShardedStrategy(DDPStrategy):
         sharding: ``"auto"``, one kind for all tables, or ``{table name: kind}``, which leaves the rest automatic.
             The kinds are ``table_wise``, ``row_wise``, ``column_wise``, ``table_row_wise`` and ``data_parallel``.
         pipeline: Copy the next batch to the device and exchange its ids while this step computes.
-        use_experimental_tbe: True for our kernels, False for FBGEMM's. None follows ``FBGEMM_EXPERIMENTAL_TBE``,
-            and without that takes ours on the CPU, and on CUDA FBGEMM's wherever they can do the job.
+        use_experimental_tbe: False for FBGEMM's kernel wherever it can do the job. None follows
+            ``FBGEMM_EXPERIMENTAL_TBE``, and without that takes ours.
         include: Take over only the tables with these names. Names may hold wildcards, as in ``"user_*"``.
         exclude: Leave the tables with these names as ordinary parameters.
         min_rows: Leave tables with fewer rows as ordinary parameters.
+        lazy_updates: True, or names as for ``exclude``: those tables' rows change only in steps that look them up.
+            That is faster for very large tables under Adam, momentum or weight decay, but is not torch's rule.
         kwargs: For :class:`~lightning.pytorch.strategies.DDPStrategy`, such as ``find_unused_parameters``.
     """
 
@@ -64,6 +68,7 @@ class RecShardedStrategy(DDPStrategy):
         include: list[str] | None = None,
         exclude: list[str] | None = None,
         min_rows: int = 0,
+        lazy_updates: bool | list[str] = False,
         **kwargs: Any,
     ) -> None:
         for kind in sharding.values() if isinstance(sharding, Mapping) else [sharding]:
@@ -76,12 +81,25 @@ class RecShardedStrategy(DDPStrategy):
             )
         super().__init__(**kwargs)
         selection = Selection(None if include is None else _names(include), _names(exclude or []), min_rows)
-        self._options = Options(sharding, use_experimental_tbe, selection)
+        lazy = lazy_updates if isinstance(lazy_updates, bool) else _names(lazy_updates)
+        self._options = Options(sharding, use_experimental_tbe, selection, lazy)
+        self._rendezvous = Rendezvous(Ranks(torch.device("cpu")))
+        self._syncs_backward, self._steps = True, 0
         self._look_ahead = pipeline
         self._sharded: ShardedModel | None = None
         self._shown_plan: str | None = None
         self._watchdog = Watchdog()
         self._checkpointer = Checkpointer(self, self._watchdog)
+
+    @property  # type: ignore[override]
+    def accelerator(self) -> Any:
+        return self._accelerator
+
+    @accelerator.setter
+    def accelerator(self, accelerator: Any) -> None:
+        """The first thing that a Trainer gives its strategy, and so the first sign of which Lightning it is."""
+        self._accelerator = accelerator
+        self.__class__ = namespaces.rebased(vars(self).setdefault("_own_class", type(self)), accelerator)
 
     @property
     def _module(self) -> LightningModule:
@@ -103,14 +121,15 @@ class RecShardedStrategy(DDPStrategy):
     @override
     def setup_distributed(self) -> None:
         self.set_world_ranks()
-        control = None
+        groups: tuple[Any, ...] = ()
         if self.world_size > 1:
             assert self.cluster_environment is not None
             timeout = _lightning.process_group_timeout(self)
             with fresh_store(self.cluster_environment, timeout):
                 super().setup_distributed()
-            control = control_group(dist.group.WORLD, timeout)
-        self._ranks = Ranks(self.root_device, self.global_rank, self.world_size, self.num_processes, control)
+            groups = own_groups(dist.group.WORLD, timeout)
+        self._ranks = Ranks(self.root_device, self.global_rank, self.world_size, self.num_processes, *groups)
+        self._rendezvous = Rendezvous.of(self._ranks)
 
     @override
     def setup(self, trainer: Trainer) -> None:
@@ -119,10 +138,6 @@ class RecShardedStrategy(DDPStrategy):
         self.accelerator.setup(trainer)
         loops.install_loops(trainer)
         module.allow_zero_length_dataloader_with_multiple_devices = True
-        if self.root_device.type == "cuda":
-            from lightning_rec.cuda_ext import jagged
-
-            jagged.register()
         if fitting and self.world_size > 1:
             _lightning.sync_batch_norm(self, module)
         self.precision_plugin.convert_module(module)
@@ -140,7 +155,11 @@ class RecShardedStrategy(DDPStrategy):
         if sharded.place_unfused() and fitting:
             self.setup_optimizers(trainer)
         sharded.build(self.optimizers if fitting else [])
-        self._batches = Pipeline(sharded.dispatcher, self._look_ahead)
+        if self.root_device.type == "cuda":
+            from lightning_rec.cuda_ext import jagged
+
+            jagged.register()
+        self._batches, self._steps = Pipeline(sharded.dispatcher, self._look_ahead), 0
 
         if self.world_size > 1:
             self._replicate_dense_layers(sharded, fitting)
@@ -174,11 +193,26 @@ class RecShardedStrategy(DDPStrategy):
         vars(module)["_ddp_params_and_buffers_to_ignore"] = [*users, *ignored]
         try:
             if fitting and any(p.requires_grad and id(p) not in fused for p in module.parameters()):
-                self.configure_ddp()
+                with self._anchored(sharded):
+                    self.configure_ddp()
+                _lightning.average_dense_layers(self, lambda parameter: id(parameter) not in fused)
             else:
                 _lightning.broadcast_dense_state(module)
         finally:
             vars(module)["_ddp_params_and_buffers_to_ignore"] = users
+
+    @contextmanager
+    def _anchored(self, sharded: ShardedModel) -> Iterator[None]:
+        """DDP notices a backward pass only by a parameter of its own, and one rank's loss may reach tables alone."""
+        if not self._ddp_kwargs.get("find_unused_parameters") or self._ddp_kwargs.get("static_graph"):
+            yield
+            return
+        anchor = sharded.dispatcher.backlog.anchor = torch.nn.Parameter(torch.zeros(1, device=self.root_device))
+        self._module.register_parameter("_rec_anchor", anchor)
+        try:
+            yield
+        finally:
+            del self._module._rec_anchor
 
     @override
     def batch_to_device(self, batch: Any, device: torch.device | None = None, dataloader_idx: int = 0) -> Any:
@@ -189,12 +223,21 @@ class RecShardedStrategy(DDPStrategy):
     @override
     def training_step(self, *args: Any, **kwargs: Any) -> STEP_OUTPUT:
         self._note_batch_size(args)
+        self._steps += 1
+        assert self._sharded is not None
+        self._sharded.start_batch()
+        # DDP's forward is a collective if it broadcasts buffers, and when it sorts its buckets after the first step.
+        if isinstance(self.model, DistributedDataParallel) and (
+            self.model.will_sync_module_buffers() or self._steps <= self._module.trainer.accumulate_grad_batches + 1
+        ):
+            self._rendezvous.meet("the forward pass of DDP")
         with self._batches.step():
             return super().training_step(*args, **kwargs)
 
     @override
     def on_validation_start(self) -> None:
         if isinstance(self.model, DistributedDataParallel) and self.model.will_sync_module_buffers():
+            self._rendezvous.meet("the start of validation")
             self.model._sync_buffers()
 
     @override
@@ -223,7 +266,7 @@ class RecShardedStrategy(DDPStrategy):
         return output
 
     def _note_batch_size(self, args: Sequence[Any]) -> None:
-        features = next((leaf for _, leaf in leaves(args[:1]) if isinstance(leaf, KeyedJaggedTensor)), None)
+        features: Any = next((leaf for _, leaf in leaves(args[:1]) if is_a(leaf, "KeyedJaggedTensor")), None)
         if features is not None:
             _lightning.set_batch_size(self._module.trainer, features.stride())
 
@@ -234,9 +277,32 @@ class RecShardedStrategy(DDPStrategy):
         return super().optimizer_step(*args, **kwargs)
 
     @override
-    def pre_backward(self, closure_loss: Tensor) -> None:
-        self._batches.send_ids()
-        super().pre_backward(closure_loss)
+    @contextmanager
+    def block_backward_sync(self) -> Iterator[None]:
+        before, self._syncs_backward = self._syncs_backward, False
+        try:
+            with super().block_backward_sync():
+                yield
+        finally:
+            self._syncs_backward = before
+
+    @override
+    def backward(self, closure_loss: Tensor, optimizer: Optimizer | None, *args: Any, **kwargs: Any) -> Tensor:
+        """Lightning's own steps, with the tables' gradients in place by ``on_after_backward``."""
+        assert self._sharded is not None
+        module, precision = self._module, self.precision_plugin
+        # With its sync blocked, a manual step may run any number of backward passes on each rank.
+        in_step = self._syncs_backward or module.automatic_optimization
+        if in_step:
+            self._rendezvous.meet("the start of backward")
+            self._batches.send_ids()
+        self.pre_backward(closure_loss)
+        closure_loss = precision.pre_backward(closure_loss, module)
+        gradients = self._sharded.dispatcher.gradients
+        with gradients.synchronized(closure_loss, replicas=self._syncs_backward) if in_step else nullcontext():
+            precision.backward(closure_loss, module, optimizer, *args, **kwargs)
+            self.post_backward(closure_loss)
+        return precision.post_backward(closure_loss, module)
 
     @override
     def optimizer_state(self, optimizer: Optimizer) -> dict[str, Tensor]:
@@ -244,6 +310,7 @@ class RecShardedStrategy(DDPStrategy):
 
     @override
     def save_checkpoint(self, checkpoint: dict[str, Any], filepath: str | Path, storage_options: Any = None) -> None:
+        self._meet("the saving of a checkpoint")
         self._checkpointer.save(checkpoint, filepath, storage_options)
 
     @override
@@ -268,7 +335,32 @@ class RecShardedStrategy(DDPStrategy):
         if self._watchdog.in_exception_hooks:
             self._watchdog.gather_if_all_here(True)
         else:
+            self._meet("a barrier")
             super().barrier(*args, **kwargs)
+
+    @override
+    def broadcast(self, obj: T, src: int = 0) -> T:
+        self._meet("a broadcast")
+        return super().broadcast(obj, src)
+
+    @override
+    def all_gather(self, tensor: Tensor, group: Any = None, sync_grads: bool = False) -> Tensor:
+        self._meet("an all_gather", group)
+        return super().all_gather(tensor, group, sync_grads)
+
+    @override
+    def reduce(self, tensor: Tensor, group: Any = None, reduce_op: Any = "mean") -> Tensor:
+        if isinstance(tensor, Tensor):
+            self._meet("a reduction, such as that of self.log(sync_dist=True)", group)
+            # Lightning averages each logged metric's count of samples, and would round that down.
+            if self.world_size > 1 and reduce_op in ("mean", "avg") and not tensor.is_floating_point():
+                tensor = tensor.to(torch.get_default_dtype())
+        return super().reduce(tensor, group, reduce_op)
+
+    def _meet(self, place: str, group: Any = None) -> None:
+        """Comes before each of Lightning's collectives, in which a rank could neither serve others nor notice them."""
+        if group in (None, dist.group.WORLD) and dist.is_initialized() and not self._watchdog.in_exception_hooks:
+            self._rendezvous.meet(place)
 
     @override
     def reduce_boolean_decision(self, decision: bool, all: bool = True) -> bool:
@@ -285,6 +377,8 @@ class RecShardedStrategy(DDPStrategy):
     @override
     def teardown(self) -> None:
         try:
+            if self._rendezvous.under_trainer and not self._module.trainer.interrupted:
+                self._meet("the end of the run")
             self._release_devices()
         finally:
             self._watchdog.stop()
@@ -322,6 +416,9 @@ def _meta_held_in_place(model: torch.nn.Module | None) -> Iterator[None]:
     finally:
         for module in held:
             del vars(module)["_apply"]
+
+
+namespaces.accept_in_both(RecShardedStrategy)
 
 
 def _names(names: str | Sequence[str]) -> tuple[str, ...]:

@@ -1,6 +1,7 @@
 """The ranks of a run, and the small messages that keep them in step."""
 
-from collections.abc import Callable, Sequence
+import hashlib
+from collections.abc import Callable
 from dataclasses import dataclass
 from datetime import timedelta
 from functools import lru_cache
@@ -11,39 +12,20 @@ import torch.distributed as dist
 
 T = TypeVar("T")
 
-_STATUS_SIZE = 12
+
+def digest(*parts: object) -> int:
+    """A number that is the same in every process, which ``hash`` is not. Seeds come from it, so it must not change."""
+    return int.from_bytes(hashlib.blake2b(repr(parts).encode(), digest_size=7).digest())
 
 
 @lru_cache(maxsize=1)
-def control_group(world: object, timeout: timedelta | None) -> dist.ProcessGroup:
-    """A gloo group over all ranks, made once for each default group. Its messages never wait for a GPU."""
-    return cast(dist.ProcessGroup, dist.new_group(backend="gloo", timeout=timeout))
+def own_groups(world: object, timeout: timedelta | None) -> tuple[dist.ProcessGroup, dist.ProcessGroup]:
+    """A control group and one for tensors, made once for each default group.
 
-
-class StatusAllReduce:
-    """An exchange in flight, of what each rank is about to do (its topic) and of a few flags."""
-
-    def __init__(self, group: dist.ProcessGroup | None, tag: int, flags: Sequence[bool]) -> None:
-        # Ballots all have one size, so that ranks which have drifted apart can tell, instead of hanging.
-        self._votes = [tag, -tag, *map(int, flags)]
-        self._work = None
-        if group is not None:
-            self._tensor = torch.tensor(self._votes + [0] * (_STATUS_SIZE - len(self._votes)))
-            self._work = dist.all_reduce(self._tensor, dist.ReduceOp.MAX, group, async_op=True)
-
-    def _result(self) -> list[int]:
-        if self._work is not None:
-            self._work.wait()
-            self._work, self._votes = None, self._tensor.tolist()[: len(self._votes)]
-        return self._votes
-
-    def unanimous(self) -> bool:
-        highest, negated_lowest, *_ = self._result()
-        return highest == -negated_lowest
-
-    def flags(self) -> list[bool]:
-        """For each flag, whether any rank raised it."""
-        return [bool(vote) for vote in self._result()[2:]]
+    The first is on gloo, so its messages never wait for a GPU. The second keeps exchanges apart from DDP's buckets,
+    which ranks with different graphs send at different times.
+    """
+    return cast(Any, (dist.new_group(backend="gloo", timeout=timeout), dist.new_group(timeout=timeout)))
 
 
 @dataclass(frozen=True)
@@ -68,9 +50,6 @@ class Ranks:
         if self.size > 1 and tensor.numel():
             dist.all_reduce(tensor, group=self.group)
         return tensor
-
-    def vote(self, tag: int, *flags: bool) -> StatusAllReduce:
-        return StatusAllReduce(self.control, tag, flags)
 
     def gather(self, value: T) -> list[T]:
         if self.size == 1:

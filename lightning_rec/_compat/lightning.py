@@ -1,6 +1,6 @@
 """Private names of Lightning. tests/_compat/test_private_names.py lists those that we override or set."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
@@ -9,6 +9,7 @@ from lightning.fabric.utilities.optimizer import _optimizers_to_device
 from lightning.pytorch import LightningModule, Trainer
 from lightning.pytorch.overrides.distributed import _sync_module_states
 from lightning.pytorch.strategies import DDPStrategy
+from torch.distributed.algorithms.ddp_comm_hooks.post_localSGD_hook import PostLocalSGDState
 
 
 def uploads_checkpoints(logger: object) -> bool:
@@ -40,6 +41,20 @@ def set_batch_size(trainer: Trainer, size: int) -> None:
     """Tell ``self.log`` the size of the batch, which it cannot read from a KeyedJaggedTensor."""
     if trainer._results is not None:
         trainer._results.batch_size = size
+
+
+def is_profiler_hook(hook: object) -> bool:
+    """Whether this is one of the hooks that ``profiler="pytorch"`` puts on every module, to name it in the trace."""
+    return type(getattr(getattr(hook, "func", None), "__self__", None)).__name__ == "RegisterRecordFunction"
+
+
+def average_dense_layers(strategy: DDPStrategy, is_dense: Callable[[Any], bool]) -> None:
+    """Start the periodic averaging of post-local SGD, if the strategy's hook asks for it."""
+    if isinstance(strategy._ddp_comm_state, PostLocalSGDState):
+        strategy._enable_model_averaging()
+        averager: Any = strategy._model_averager
+        average = averager.average_parameters
+        averager.average_parameters = lambda parameters: average(filter(is_dense, parameters))
 
 
 def sync_batch_norm(strategy: DDPStrategy, module: LightningModule) -> None:

@@ -8,14 +8,16 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from lightning_rec._common.ranks import Ranks
 from lightning_rec.strategies.tables.jagged_ids import JaggedIds, offsets_of
 
 
 class InputDist:
     """``holders`` gives the rank of each feature's table."""
 
-    def __init__(self, holders: Sequence[int]) -> None:
-        self.features: list[list[int]] = [[] for _ in range(dist.get_world_size())]
+    def __init__(self, holders: Sequence[int], ranks: Ranks) -> None:
+        self.ranks = ranks
+        self.features: list[list[int]] = [[] for _ in range(ranks.size)]
         """Those that each rank holds."""
         self.runs: list[list[tuple[int, int]]] = [[] for _ in self.features]
         """The same, as the starts and ends of runs of neighbours."""
@@ -23,8 +25,8 @@ class InputDist:
             run = list(group)
             self.features[rank] += run
             self.runs[rank].append((run[0], run[-1] + 1))
-        self.held = len(self.features[dist.get_rank()])
-        self.order = sorted(range(len(self.features)), key=dist.get_rank().__eq__)
+        self.held = len(self.features[ranks.rank])
+        self.order = sorted(range(len(self.features)), key=ranks.rank.__eq__)
 
 
 class PendingInputDist:
@@ -38,7 +40,7 @@ class PendingInputDist:
         batch, counts = bags.batch, bags.counts
         self._leaving = [[batch, *(counts[feature] for feature in features)] for features in plan.features]
         sizes = torch.tensor([size for sizes in self._leaving for size in sizes], device=bags.ids.device)
-        self._sizes = _Message(sizes, list(map(len, self._leaving)), [1 + plan.held] * len(plan.features))
+        self._sizes = _Message(plan.ranks, sizes, list(map(len, self._leaving)), [1 + plan.held] * len(plan.features))
 
     def send(self) -> None:
         """For each rank, one message has its lengths and then its ids. Weights go in a second."""
@@ -51,10 +53,14 @@ class PendingInputDist:
             parts += [lengths[start * batch : end * batch] for start, end in runs]
             parts += [bags.ids[bounds[start] : bounds[end]] for start, end in runs]
         both = self._leaving, self._arriving
-        self._ids = _Message(torch.cat(parts), *([n * len(ids) + sum(ids) for n, *ids in sizes] for sizes in both))
+        self._ids = _Message(
+            plan.ranks, torch.cat(parts), *([n * len(ids) + sum(ids) for n, *ids in sizes] for sizes in both)
+        )
         if bags.weights is not None:
             parts = [bags.weights[bounds[start] : bounds[end]] for runs in plan.runs for start, end in runs]
-            self._weights = _Message(torch.cat(parts).detach(), *([sum(ids) for _, *ids in sizes] for sizes in both))
+            self._weights = _Message(
+                plan.ranks, torch.cat(parts).detach(), *([sum(ids) for _, *ids in sizes] for sizes in both)
+            )
 
     def receive(self) -> JaggedIds | None:
         """The bags of this rank's features, if it has any: for the other ranks' samples in turn, then for its own."""
@@ -74,14 +80,17 @@ class PendingInputDist:
         return JaggedIds(ids, held, offsets, weights, list(accumulate(counts, initial=0)))
 
 
-def exchange(arriving: Tensor, leaving: Tensor, arriving_sizes: list[int], leaving_sizes: list[int]) -> dist.Work:
-    return cast(dist.Work, dist.all_to_all_single(arriving, leaving, arriving_sizes, leaving_sizes, async_op=True))
+def all_to_all(
+    ranks: Ranks, arriving: Tensor, leaving: Tensor, arriving_sizes: list[int], leaving_sizes: list[int]
+) -> dist.Work:
+    work = dist.all_to_all_single(arriving, leaving, arriving_sizes, leaving_sizes, ranks.group, async_op=True)
+    return cast(dist.Work, work)
 
 
 class _Message:
-    def __init__(self, leaving: Tensor, leaving_sizes: list[int], arriving_sizes: list[int]) -> None:
+    def __init__(self, ranks: Ranks, leaving: Tensor, leaving_sizes: list[int], arriving_sizes: list[int]) -> None:
         self._arriving = leaving.new_empty(sum(arriving_sizes))
-        self._work = exchange(self._arriving, leaving, arriving_sizes, leaving_sizes)
+        self._work = all_to_all(ranks, self._arriving, leaving, arriving_sizes, leaving_sizes)
 
     def wait(self) -> Tensor:
         self._work.wait()

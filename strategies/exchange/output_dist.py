@@ -5,14 +5,13 @@ several copies each way, and on the CPU they cost as much as the lookup.
 """
 
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
-import torch.distributed as dist
 from torch import Tensor
 
-from lightning_rec.strategies.exchange.input_dist import exchange
-from lightning_rec.strategies.fused_optim.gradients import Gradients
+from lightning_rec._common.ranks import Ranks
+from lightning_rec.strategies.exchange.input_dist import all_to_all
 from lightning_rec.tbe import host
 
 
@@ -27,12 +26,10 @@ class Strip(NamedTuple):
 class OutputDist:
     """Each feature has a rank that pools it, a width, and a position in the lookup's result."""
 
-    def __init__(
-        self, holders: Sequence[int], widths: Sequence[int], positions: Sequence[int], gradients: Gradients
-    ) -> None:
-        self.gradients = gradients
+    def __init__(self, holders: Sequence[int], widths: Sequence[int], positions: Sequence[int], ranks: Ranks) -> None:
+        self.ranks = ranks
         self.strips: list[Strip] = []
-        self.widths = [0] * dist.get_world_size()
+        self.widths = [0] * ranks.size
         """Of all that each rank pools."""
         for index, (rank, width) in enumerate(zip(holders, widths, strict=True)):
             features: list[int] = []
@@ -43,28 +40,37 @@ class OutputDist:
             self.widths[rank] += width
             self.strips.append(Strip([*features, index], rank, slice(first, self.widths[rank])))
 
-    def start(self, pooled: Tensor, batches: list[int]) -> Callable[[], tuple[Tensor, ...]]:
+    def start(self, pooled: Tensor, batches: list[int]) -> Callable[[], list[Tensor]]:
         """Returns a function that waits for each strip.
 
         ``pooled`` has the other ranks' samples in turn, and then this rank's, which stay out of the exchange.
         """
         splits = _Splits(self, batches)
         arriving = _buffer((sum(splits.from_holders),), pooled.device)
-        work = exchange(arriving, splits.for_others(pooled.detach()), splits.from_holders, splits.to_owners)
+        work = all_to_all(self.ranks, arriving, splits.for_others(pooled), splits.from_holders, splits.to_owners)
 
-        def wait() -> tuple[Tensor, ...]:
+        def wait() -> list[Tensor]:
             work.wait()
-            strips: tuple[Tensor, ...] = _Arrival.apply(pooled, arriving, splits)
-            return strips
+            return splits.strips_of(pooled, arriving)
 
         return wait
+
+    def backward(self, grads: Sequence[Tensor], batches: list[int]) -> Tensor:
+        """From each strip's gradient, that of what this rank pooled."""
+        splits, device = _Splits(self, batches), self.ranks.device
+        of_pooled, leaving = _buffer(splits.pooled_shape, device), _buffer((sum(splits.from_holders),), device)
+        for grad, strip in zip(grads, splits.strips_of(of_pooled, leaving), strict=True):
+            # DDP averages the dense gradients over the ranks.
+            torch.mul(grad, 1 / self.ranks.size, out=strip)
+        all_to_all(self.ranks, splits.for_others(of_pooled), leaving, splits.to_owners, splits.from_holders).wait()
+        return of_pooled
 
 
 class _Splits:
     """The sizes of one exchange, in which holders pool and owners have the samples."""
 
     def __init__(self, output_dist: OutputDist, batches: list[int]) -> None:
-        self.output_dist, self.rank = output_dist, dist.get_rank()
+        self.output_dist, self.rank = output_dist, output_dist.ranks.rank
         self.batch, self.others = batches[self.rank], sum(batches) - batches[self.rank]
         self.pooled_shape = sum(batches), output_dist.widths[self.rank]
         self.to_owners = [batch * output_dist.widths[self.rank] for batch in batches]
@@ -80,29 +86,6 @@ class _Splits:
             for rank, shard in enumerate(from_others.split_with_sizes(self.from_holders))
         ]
         return [shards[rank][:, columns] for _, rank, columns in self.output_dist.strips]
-
-
-class _Arrival(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx: Any, pooled: Tensor, arrived: Tensor, splits: _Splits) -> tuple[Tensor, ...]:
-        ctx.splits = splits
-        # As views, they could not be changed in place.
-        return tuple(strip.detach() for strip in splits.strips_of(pooled, arrived))
-
-    @staticmethod
-    def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor, None, None]:
-        splits, device = ctx.splits, grads[0].device
-        of_pooled, leaving = _buffer(splits.pooled_shape, device), _buffer((sum(splits.from_holders),), device)
-        for grad, strip in zip(grads, splits.strips_of(of_pooled, leaving), strict=True):
-            # DDP averages the dense gradients over the ranks.
-            torch.mul(grad.detach(), 1 / dist.get_world_size(), out=strip)
-        work = exchange(splits.for_others(of_pooled), leaving, splits.to_owners, splits.from_holders)
-        # The next node only records this gradient, so it can travel until the step. Anomaly mode reads it at once.
-        if torch.is_anomaly_enabled():
-            work.wait()
-        else:
-            splits.output_dist.gradients.expect(work)
-        return of_pooled, None, None
 
 
 def _buffer(shape: tuple[int, ...], device: torch.device) -> Tensor:

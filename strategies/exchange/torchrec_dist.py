@@ -75,7 +75,7 @@ def make_router(tables: Sequence[RoutedTable], pooled: bool, weighted: bool, loo
         for index, (rows, width, _, names) in enumerate(tables)
     ]
     plan = {config.name: _sharding(table[2]) for config, table in zip(configs, tables, strict=True)}
-    environment = ShardingEnv.from_process_group(dist.group.WORLD)
+    environment = ShardingEnv.from_process_group(ranks.group)
     with _node_size(ranks.per_node):
         if pooled:
             template = EmbeddingBagCollection(configs, is_weighted=weighted, device=meta)
@@ -86,9 +86,15 @@ def make_router(tables: Sequence[RoutedTable], pooled: bool, weighted: bool, loo
     # Done here, the first batch is spared TorchRec's own checks, which are slow, and ours cover every batch.
     router._create_input_dist([name for config in configs for name in config.feature_names])
     router._has_uninitialized_input_dist = False
-    if pooled and dist.get_backend() == "gloo":
+    if pooled and _lacks_reduce_scatter(ranks):
         _replace_reduce_scatter(router._output_dists[0], tables, ranks)
     return router
+
+
+def _lacks_reduce_scatter(ranks: Ranks) -> bool:
+    # A group may have a backend for each kind of device, as with "cpu:gloo,cuda:nccl".
+    backends = dict(entry.split(":") for entry in dist.get_backend_config(ranks.group).split(","))
+    return backends[ranks.device.type] == "gloo"
 
 
 def _sharding(placement: Placement) -> ParameterSharding:

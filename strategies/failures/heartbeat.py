@@ -18,6 +18,8 @@ import torch
 import torch.distributed as dist
 
 from lightning_rec._common.ranks import Ranks
+from lightning_rec._common.rendezvous import Position, Rendezvous
+from lightning_rec.strategies.failures.deadlock import DeadlockDetector, call_into_torch
 
 _INTERVAL = 0.5
 _TO_FOLLOW = 2.0
@@ -32,6 +34,8 @@ class _Report(NamedTuple):
     raised: bool
     left: bool
     cause: str
+    position: Position
+    call: str | None
 
 
 class JobStatus(NamedTuple):
@@ -43,7 +47,9 @@ class JobStatus(NamedTuple):
 class Heartbeat:
     """Lasts for one Trainer call. If some ranks fail and others do not, it ends the others' processes."""
 
-    def __init__(self, ranks: Ranks, has_raised: Callable[[], bool]) -> None:
+    def __init__(self, ranks: Ranks, has_raised: Callable[[], bool], rendezvous: Rendezvous) -> None:
+        self._rendezvous, self._deadlocks = rendezvous, DeadlockDetector()
+        self._watched = threading.get_ident()
         self._ranks, self._has_raised = ranks, has_raised
         self._cause = "an exception, and is still in its on_exception hooks"
         self._first_failure: tuple[float, int] | None = None
@@ -58,6 +64,7 @@ class Heartbeat:
         """Give this rank's exception, and wait to hear whether every other rank has one too."""
         if error is not None:
             self._cause = f"{type(error).__name__}: {error}".removesuffix(": ")
+            self._rendezvous.announce(error)
         self._decided.wait()
         return self.status.all_raised and self.status.failure is None
 
@@ -71,7 +78,8 @@ class Heartbeat:
         try:
             while not (self.status.all_left or self.status.failure):
                 self._left.wait(_INTERVAL)
-                report = _Report(self._has_raised(), self._left.is_set(), self._cause)
+                where = self._rendezvous.position(), call_into_torch(self._watched, self._ranks.device)
+                report = _Report(self._has_raised(), self._left.is_set(), self._cause, *where)
                 self.status = self._collect(report) if self._ranks.rank == 0 else self._ask(report)
                 if self.status.all_raised:
                     self._decided.set()
@@ -102,7 +110,8 @@ class Heartbeat:
             since, rank = self._first_failure = self._first_failure or (time.monotonic(), raised.index(True))
             if time.monotonic() - since > _TO_FOLLOW:
                 return JobStatus(failure=f"Rank {rank} raised {reports[rank].cause}")
-        return JobStatus(all(raised), all_left)
+        deadlock = None if any(raised) else self._deadlocks.find([(r.position, r.call) for r in reports])
+        return JobStatus(all(raised), all_left, deadlock)
 
     def _send(self, message: object, rank: int) -> None:
         # The next `_receive` from that rank reports it.

@@ -11,6 +11,8 @@ import torch.distributed as dist
 from lightning.pytorch import Trainer
 
 from lightning_rec._common.ranks import Ranks
+from lightning_rec._common.rendezvous import Rendezvous
+from lightning_rec.strategies.failures.deadlock import Lookout
 from lightning_rec.strategies.failures.heartbeat import Heartbeat
 
 
@@ -23,6 +25,7 @@ class Watchdog:
     """Watches the other ranks during each Trainer call, and keeps ``on_exception`` hooks from hanging."""
 
     _trainer: Trainer
+    _rendezvous: Rendezvous
 
     def __init__(self) -> None:
         self.ranks = Ranks(torch.device("cpu"))
@@ -34,12 +37,17 @@ class Watchdog:
         self._trainer, self.ranks = trainer, ranks
         if ranks.size > 1:
             self.ranks = replace(ranks, control=_side_group(dist.group.WORLD, timeout))
-            self._heartbeat = Heartbeat(self.ranks, lambda: trainer.interrupted)
+            self._rendezvous = Rendezvous.of(ranks)
+            heartbeat = self._heartbeat = Heartbeat(self.ranks, lambda: trainer.interrupted, self._rendezvous)
+            self._rendezvous.failure, self._rendezvous.under_trainer = lambda: heartbeat.status.failure, True
 
     def stop(self) -> None:
         """Returns when every rank has stopped, or the run has failed. What is known of a failure is kept."""
         if self._heartbeat is not None:
             self._heartbeat.leave()
+            self._rendezvous.under_trainer = False
+            if self._heartbeat.status.failure is None:
+                self._rendezvous.failure = Lookout.of(self._rendezvous, self.ranks).find
 
     def reset(self) -> None:
         self.stop()
@@ -65,5 +73,5 @@ class Watchdog:
         self._exception_handled = True
         if self._heartbeat is not None and not self._heartbeat.all_raised(exception):
             failure = self._heartbeat.status.failure
-            if failure and not failure.startswith(f"Rank {self.ranks.rank} "):
+            if failure and failure not in str(exception) and not failure.startswith(f"Rank {self.ranks.rank} "):
                 exception.add_note(failure)

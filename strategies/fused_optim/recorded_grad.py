@@ -1,20 +1,57 @@
 """What ``weight.grad`` is for a fused table."""
 
+import math
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Any
+from typing import Any, Protocol
 
 import torch
 from torch import Tensor
 
 from lightning_rec.strategies.tables.table import ShardedTable
-
-if TYPE_CHECKING:
-    from lightning_rec.strategies.fused_optim.gradients import Gradients
+from lightning_rec.tbe.rows import lookup_of_rows, sum_per_row
+from lightning_rec.tbe.spec import Gradient, Lookup
 
 _DESCRIBES = frozenset(
     {"__get__", "__hash__", "__len__", "dim", "is_complex", "is_floating_point", "numel", "requires_grad_", "size"}
 )
 _CHANGES_NOTHING = frozenset({"contiguous", "detach", "detach_", "flatten", "float"})
+
+
+class TableGradient:
+    """One value of a table's gradient, for this rank's shard. Zeroing starts another."""
+
+    def __init__(self, table: ShardedTable) -> None:
+        self.table = table
+        self.gradient = Gradient(table.local)
+        self.lookups = self.gradient.lookups
+        self.of_this_rank: list[Lookup] = []
+        """Lookups in a replicated table that have not been averaged over the ranks yet."""
+        self.awaits_average = False
+        self.squares: Tensor | None = None
+        """The squared norm of the whole table's lookups, once it has been measured."""
+
+    def scale(self, factor: Tensor | float) -> None:
+        gradient = self.gradient
+        if gradient.clip < math.inf:
+            self.make_additive()
+        if gradient.scale is None:
+            gradient.scale = torch.ones((), dtype=torch.float32, device=gradient.table.weight.device)
+        gradient.scale = gradient.scale * (factor.reshape(()).float() if isinstance(factor, Tensor) else factor)
+
+    def make_additive(self) -> None:
+        """Apply a scale or clip to what has been recorded, so that it does not reach what comes later."""
+        gradient = self.gradient
+        if gradient.scale is not None or gradient.clip < math.inf:
+            self.lookups[:] = [lookup_of_rows(gradient.table, *sum_per_row(gradient))]
+            gradient.scale, gradient.clip, self.squares = None, math.inf, None
+
+
+class Owner(Protocol):
+    """What needs the other ranks."""
+
+    def settle(self) -> None: ...
+
+    def norm(self, record: TableGradient, order: float) -> Tensor: ...
 
 
 class RecordedGrad(Tensor):
@@ -25,17 +62,17 @@ class RecordedGrad(Tensor):
     user's own hooks. Anything else is an error, never a wrong number.
     """
 
-    table: ShardedTable
-    gradients: "Gradients"
+    record: TableGradient
+    owner: Owner
 
-    def __new__(cls, table: ShardedTable, gradients: "Gradients") -> "RecordedGrad":
-        weight = table.local.weight
+    def __new__(cls, record: TableGradient, owner: Owner) -> "RecordedGrad":
+        weight = record.table.local.weight
         grad: RecordedGrad = Tensor._make_wrapper_subclass(cls, weight.shape, dtype=torch.float32, device=weight.device)
-        grad.table, grad.gradients = table, gradients
+        grad.record, grad.owner = record, owner
         return grad
 
     def __repr__(self) -> str:  # type: ignore[override]
-        return f"Recorded gradient of table '{self.table.name}'"
+        return f"Recorded gradient of table '{self.record.table.name}'"
 
     @classmethod
     def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
@@ -59,7 +96,7 @@ class RecordedGrad(Tensor):
 
 
 def _unsupported(name: str, args: Any) -> NotImplementedError:
-    table = next(leaf.table for leaf in torch.utils._pytree.tree_leaves(args) if isinstance(leaf, RecordedGrad))
+    table = next(leaf.record.table for leaf in torch.utils._pytree.tree_leaves(args) if isinstance(leaf, RecordedGrad))
     return NotImplementedError(
         f"Table '{table.name}' is fused, so its gradient is never stored in full, and this call of `{name}` cannot be "
         "applied to it. It takes norms, mul_ and div_ by a number, a symmetric clamp_, zero_, isnan, isinf and "
@@ -70,13 +107,14 @@ def _unsupported(name: str, args: Any) -> NotImplementedError:
 def _norm(grad: RecordedGrad, order: Any = None, dim: Any = None, *_: Any, **options: Any) -> Any:
     order = options.get("p", options.get("ord", order))
     order = 2.0 if order in (None, "fro") else float(order)
-    return grad.gradients.norm(grad.table, order) if dim is None and order > 0 else NotImplemented
+    return grad.owner.norm(grad.record, order) if dim is None and order > 0 else NotImplemented
 
 
 def _scale(grad: RecordedGrad, factor: Tensor | float) -> Any:
     if isinstance(factor, Tensor) and factor.numel() != 1:
         return NotImplemented
-    grad.gradients.scale(grad.table, factor)
+    grad.owner.settle()
+    grad.record.scale(factor)
     return grad
 
 
@@ -84,15 +122,17 @@ def _divide(grad: RecordedGrad, divisor: Tensor | float) -> Any:
     return _scale(grad, 1 / divisor)
 
 
-def _clamp(grad: RecordedGrad, min: float | None = None, max: float | None = None) -> Any:
-    if min is None or max is None or min != -max:
+def _clamp(grad: RecordedGrad, *args: Any, **options: Any) -> Any:
+    low, high = (*args, *(options.get(name) for name in ("min", "max")[len(args) :]))
+    if low is None or high is None or low != -high:
         return NotImplemented
-    grad.gradients.clip(grad.table, float(max))
+    grad.owner.settle()
+    grad.record.gradient.clip = min(grad.record.gradient.clip, float(high))
     return grad
 
 
 def _zero(grad: RecordedGrad) -> RecordedGrad:
-    grad.gradients.zero(grad.table)
+    grad.record = TableGradient(grad.record.table)
     return grad
 
 

@@ -151,6 +151,8 @@ class FusedUpdates:
         with torch.no_grad(), unguarded():
             self._kernels.native.faults.wait()
             table_of, exists = self._table_of.get, self._gradients.exists
+            own = (table_of(id(p)) for group in optimizer.param_groups for p in group["params"])
+            self._gradients.begin_update(list(filter(None, own)))
             groups = [
                 (group, [table for p in group["params"] if (table := table_of(id(p))) and exists(table)])
                 for group in optimizer.param_groups

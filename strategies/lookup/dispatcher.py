@@ -1,130 +1,135 @@
 """Carries out the lookups that a model asks for, in step with the other ranks."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, Protocol
 
 import torch
 from torch import Tensor
 
+from lightning_rec._common.rendezvous import Rendezvous, Request
 from lightning_rec.strategies.fused_optim.gradients import Gradients
-from lightning_rec.strategies.lookup.adapters import ModuleAdapter
-from lightning_rec.strategies.lookup.plan import LookupPlan, LookupSpec, PendingLookup
+from lightning_rec.strategies.lookup.adapters import Call, ModuleAdapter
+from lightning_rec.strategies.lookup.backward import Backlog
+from lightning_rec.strategies.lookup.plan import ALL, ComputedLookup, LookupPlan, LookupSpec, PendingLookup
 from lightning_rec.strategies.tables.jagged_ids import FeatureSpec, JaggedIds
 from lightning_rec.strategies.tables.kernels import Kernels
-from lightning_rec.strategies.tables.table import ShardedTable
-
-_IDLE = 0
-
-OUT_OF_STEP = (
-    "The ranks are out of step: they did not look up the same tables, in the same order, with ids from the same part "
-    "of the batch. A sharded lookup involves every rank, so in training it cannot depend on the rank or on the data."
-)
+from lightning_rec.strategies.tables.table import ShardedTable, unguarded
 
 
 class Prefetched(Protocol):
-    def take(self, adapter: ModuleAdapter, args: tuple[Any, ...]) -> Tensor | list[Tensor] | None:
-        """The embeddings for this call, if its ids were sent ahead."""
+    def take(self, adapter: ModuleAdapter, args: tuple[Any, ...], call: Call) -> Sequence[Tensor] | None:
+        """The embeddings for this call, if it was foreseen."""
 
 
 class Dispatcher:
-    """Every call of a sharded module comes here.
-
-    Before a lookup that was not sent ahead, the ranks vote on which one it is. That lets a rank with a bad batch
-    stop the others, and a rank that has run out of batches go on serving its rows.
-    """
+    """Every call of a sharded module comes here. It also serves this rank's rows to lookups that only others make."""
 
     def __init__(self, tables: Sequence[ShardedTable], kernels: Kernels, gradients: Gradients) -> None:
         self.ranks, self.kernels, self.gradients = kernels.ranks, kernels, gradients
+        self.rendezvous = Rendezvous.of(self.ranks)
+        self.backlog = gradients.backlog = Backlog(gradients, self.ranks, self._plan_of)
         self.prefetched: Prefetched | None = None
         """Set for the length of a training step."""
         self._tables = {table.path: table for table in tables}
-        self._lookups: dict[LookupSpec, LookupPlan] = {}
+        self._plans: dict[LookupSpec, LookupPlan] = {}
+        self._server, self._exchanges = self.rendezvous.register(self), 0
 
-    def lookups(self, spec: LookupSpec) -> LookupPlan:
-        lookups = self._lookups.get(spec)
-        if lookups is None:
+    def plan(self, spec: LookupSpec) -> LookupPlan:
+        plan = self._plans.get(spec)
+        if plan is None:
             with torch.inference_mode(False):
-                lookups = self._lookups[spec] = LookupPlan(spec, self.kernels, self.gradients)
-        return lookups
+                plan = self._plans[spec] = LookupPlan(spec, self.kernels, self.gradients)
+        return plan
 
     def call(self, adapter: ModuleAdapter, *args: Any) -> Any:
-        embeddings = None if self.prefetched is None else self.prefetched.take(adapter, args)
-        return adapter.output(self._look_up(adapter, args) if embeddings is None else embeddings, *args)
-
-    def serve_until_all_finish(self) -> None:
-        """Answer the lookups of ranks that still have batches to evaluate."""
-        while self._take_turns(None) is not None:
-            pass
-
-    def _look_up(self, adapter: ModuleAdapter, args: tuple[Any, ...]) -> Tensor | list[Tensor]:
-        exchanges = self.lookups(adapter.spec).exchanges
         try:
-            spec, bags = adapter.read(*args)
-            learned_weights = bags.weights is not None and bags.weights.requires_grad and torch.is_grad_enabled()
-            if learned_weights:
-                bags.check_lengths([source.name for source in spec.sources])
-                request = PendingLookup(
-                    self.lookups(LookupSpec(spec.sources, False)), JaggedIds(bags.ids, bags.features, bags.offsets)
-                )
-            else:
-                request = PendingLookup(self.lookups(spec), bags)
+            call = adapter.unpack(*args)
         except Exception as error:
-            if exchanges:
-                self._take_turns(error)
+            self._announce(adapter, error)
             raise
-        later = self._take_turns(request) if exchanges else None
-        embeddings = _run(request, adapter.concatenated and not learned_weights)
-        for other in later or ():
-            self._serve(other)
-        if not learned_weights:
-            return embeddings
-        pooled = _pool(embeddings, bags)
-        return torch.cat(pooled, dim=1) if adapter.concatenated else pooled
+        embeddings = None if self.prefetched is None else self.prefetched.take(adapter, args, call)
+        return adapter.output(self.look_up(adapter, call) if embeddings is None else embeddings, call, *args)
 
-    def _take_turns(self, own: PendingLookup | Exception | None) -> list[LookupSpec] | None:
-        """Serve the lookups of other ranks that go before this rank's. Returns those after it; None if all are idle."""
-        tag = own.lookups.tag if isinstance(own, PendingLookup) else _IDLE
-        status = self.ranks.vote(tag, isinstance(own, Exception), own is not None and torch.is_grad_enabled(), False)
-        failed, training, elsewhere = status.flags()
-        if elsewhere:
-            raise RuntimeError(OUT_OF_STEP) from (own if isinstance(own, Exception) else None)
-        if failed:
-            self.ranks.raise_together(own if isinstance(own, Exception) else None)
-        if status.unanimous():
-            return None if tag == _IDLE else []
-        if training:
-            raise RuntimeError(OUT_OF_STEP)
-        mine = own.lookups.spec.portable() if isinstance(own, PendingLookup) else None
-        wanted = list(dict.fromkeys(spec for spec in self.ranks.gather(mine) if spec is not None))
-        specs = [self._spec(*portable) for portable in wanted]
-        turn = len(wanted) if mine is None else wanted.index(mine)
-        for spec in specs[:turn]:
-            self._serve(spec)
-        return specs[turn + 1 :]
+    def look_up(
+        self, adapter: ModuleAdapter, call: Call, ahead: tuple[int, Callable[[], Sequence[Tensor]]] | None = None
+    ) -> Sequence[Tensor]:
+        """``ahead`` is the tag of ids that were sent ahead, and what uses them if every rank is at a call of those."""
+        if ahead is None:
+            plan, run = self._prepare(adapter, call)
+            if not plan.exchanges:
+                return run()
+            return self.rendezvous.ask(Request(self._server, plan.portable, _what(adapter), plan.tag), run)
+        request = Request(self._server, self.plan(adapter.spec_of(call)).portable, _what(adapter), ahead[0])
+        return self.rendezvous.ask(request, lambda: self._prepare(adapter, call)[1](), ahead[1])
 
-    def announce_elsewhere(self, tag: int) -> None:
-        """Vote, without waiting, so that a rank which expects a vote here gets an error and not a hang."""
-        self.ranks.vote(tag, False, True, True)
+    def _prepare(self, adapter: ModuleAdapter, call: Call) -> tuple[LookupPlan, Callable[[], Sequence[Tensor]]]:
+        try:
+            spec, bags = adapter.spec_of(call), adapter.read(call)
+            plan = self.plan(spec)
+            training = torch.is_grad_enabled() and _trains(plan)
+            weights = bags.weights if bags.weights is not None and bags.weights.requires_grad else None
+            if weights is not None and torch.is_grad_enabled():
+                bags.check_lengths(plan.names)
+                plan, pooled = self.plan(LookupSpec(spec.features, pooled=False)), bags
+                bags = JaggedIds(bags.ids, bags.features, bags.offsets)
+            else:
+                pooled = None
+            # The ids are read again at the update, by when the caller may have overwritten them.
+            pending = PendingLookup(plan, bags.copy() if training else bags)
+        except Exception as error:
+            self._announce(adapter, error)
+            raise
 
-    def _spec(self, sources: tuple[tuple[str, str, bool], ...], pooled: bool, weighted: bool) -> LookupSpec:
-        return LookupSpec(
-            tuple(FeatureSpec(name, self._tables[path], mean) for name, path, mean in sources), pooled, weighted
-        )
+        def run() -> Sequence[Tensor]:
+            lookup = self.numbered(pending.run(training))
+            if pooled is None:
+                return self.embeddings(lookup, adapter.concatenated)
+            sums = _weighted_sums(self.embeddings(lookup, concatenated=False), pooled)
+            return [torch.cat(sums, dim=1)] if adapter.concatenated else sums
 
-    def _serve(self, spec: LookupSpec) -> None:
-        bags = JaggedIds.empty(len(spec.sources), spec.weighted, self.ranks.device)
-        _run(PendingLookup(self.lookups(spec), bags), concatenated=False)
+        return plan, run
+
+    def embeddings(self, lookup: ComputedLookup, concatenated: bool) -> Sequence[Tensor]:
+        values = [lookup.concatenated()] if concatenated else lookup.per_feature()
+        if not torch.is_grad_enabled():
+            return values
+        return self.backlog.attach(lookup, [ALL] if concatenated else range(len(values)), values)
+
+    def numbered(self, lookup: ComputedLookup) -> ComputedLookup:
+        if lookup.plan.exchanges:
+            lookup.number = self._exchanges = self._exchanges + 1
+        return lookup
+
+    def _announce(self, adapter: ModuleAdapter, error: Exception) -> None:
+        # Under a Trainer the step may catch it. If it does not, the watchdog tells the other ranks.
+        if not self.rendezvous.under_trainer and not all(f.table.replicated for f in adapter.spec.features):
+            self.rendezvous.announce(error, again=True)
+
+    def serve(self, job: Any) -> None:
+        plan = self._plan_of(job)
+        bags = JaggedIds.empty(len(plan.names), plan.spec.weighted, self.ranks.device)
+        self.numbered(PendingLookup(plan, bags).run(training=False))
+
+    def state(self) -> int:
+        return sum(table.writes for table in self._tables.values() if not table.replicated)
+
+    def _plan_of(self, portable: Any) -> LookupPlan:
+        features, pooled, weighted = portable
+        features = tuple(FeatureSpec(name, self._tables[path], mean) for name, path, mean in features)
+        return self.plan(LookupSpec(features, pooled, weighted))
 
 
-def _run(request: PendingLookup, concatenated: bool) -> Tensor | list[Tensor]:
-    request.start()
-    request.send()
-    request.receive()
-    return request.concatenated() if concatenated else request.per_feature()
+def _trains(plan: LookupPlan) -> bool:
+    with unguarded():
+        return any(table.parameter.requires_grad for table in plan.tables)
 
 
-def _pool(rows: Tensor | list[Tensor], bags: JaggedIds) -> list[Tensor]:
-    """Weighted sums in torch ops, so that autograd finds the weights' gradient."""
+def _what(adapter: ModuleAdapter) -> str:
+    return f"a lookup in '{adapter.name}'"
+
+
+def _weighted_sums(rows: Sequence[Tensor], bags: JaggedIds) -> list[Tensor]:
+    """Pooling in torch ops, so that autograd finds the weights' gradient."""
     assert bags.weights is not None
     samples = torch.arange(bags.batch, device=bags.ids.device)
     return [

@@ -10,7 +10,6 @@ from typing import Any, Self
 
 import torch
 from torch import Tensor, nn
-from torchrec import EmbeddingBagCollection, EmbeddingCollection, KeyedJaggedTensor
 
 from lightning_rec.strategies.lookup.adapters import ModuleAdapter
 from lightning_rec.strategies.lookup.dispatcher import Dispatcher
@@ -25,17 +24,12 @@ class Attachment:
     table: ShardedTable | None = None
 
 
-class _Sharded(nn.Module):
+class ShardedModule(nn.Module):
     _rec: Attachment
-
-    # A lookup's sizes change with every batch, so compiling it would mean compiling at every step.
-    @torch.compiler.disable  # type: ignore[untyped-decorator]
-    def _look_up(self, *args: Any) -> Any:
-        return self._rec.dispatcher.call(self._rec.adapter, *args)
 
     def __reduce_ex__(self, protocol: Any) -> tuple[Any, ...]:
         """A copy or a pickle is of the plain module."""
-        for _, table, _ in self._rec.adapter.spec.sources:
+        for _, table, _ in self._rec.adapter.spec.features:
             if not table.replicated:
                 raise TypeError(
                     f"Table '{table.name}' is sharded over several ranks, so the model cannot be copied or pickled. "
@@ -45,7 +39,16 @@ class _Sharded(nn.Module):
         return object.__new__, (self._rec.plain_class,), state
 
 
-class _ShardedTableModule(_Sharded):
+class _ShardedTableModule(ShardedModule):
+    # A lookup's sizes change with every batch, so compiling it would mean compiling at every step.
+    @torch.compiler.disable  # type: ignore[untyped-decorator]
+    def _look_up(self, *args: Any) -> Any:
+        table = self._rec.table
+        assert table is not None
+        if not table.fits_kernels():
+            raise NotImplementedError(f"Table '{table.name}' was given max_norm, scale_grad_by_freq or mode='max'.")
+        return self._rec.dispatcher.call(self._rec.adapter, *args)
+
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
         """The plan decides a table's device and type, so ``.to()`` passes it by."""
         return self
@@ -61,6 +64,7 @@ class _ShardedTableModule(_Sharded):
     def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *args: Any) -> None:
         table, key = self._rec.table, f"{prefix}weight"
         assert table is not None
+        table.writes += 1
         if table.replicated:
             return super()._load_from_state_dict(state_dict, prefix, *args)
         _, _, missing_keys, _, errors = args
@@ -86,35 +90,20 @@ class ShardedEmbeddingBag(_ShardedTableModule, nn.EmbeddingBag):
         return pooled
 
 
-class ShardedEmbeddingBagCollection(EmbeddingBagCollection, _Sharded):  # type: ignore[misc]
-    def forward(self, features: KeyedJaggedTensor) -> Any:
-        return self._look_up(features)
-
-
-class ShardedEmbeddingCollection(EmbeddingCollection, _Sharded):  # type: ignore[misc]
-    def forward(self, features: KeyedJaggedTensor) -> Any:
-        return self._look_up(features)
-
-
-_SHARDED: dict[type, type[nn.Module]] = {
-    nn.Embedding: ShardedEmbedding,
-    nn.EmbeddingBag: ShardedEmbeddingBag,
-    EmbeddingBagCollection: ShardedEmbeddingBagCollection,
-    EmbeddingCollection: ShardedEmbeddingCollection,
-}
+SHARDED_CLASSES: dict[type, type[nn.Module]] = {nn.Embedding: ShardedEmbedding, nn.EmbeddingBag: ShardedEmbeddingBag}
 
 
 @cache
 def _sharded_class(plain: type) -> type[nn.Module]:
-    if plain in _SHARDED:
-        return _SHARDED[plain]
+    if plain in SHARDED_CLASSES:
+        return SHARDED_CLASSES[plain]
     # The user's subclass goes first, so that its `super().forward()` reaches ours.
-    ours = next(sharded for base, sharded in _SHARDED.items() if issubclass(plain, base))
+    ours = next(sharded for base, sharded in SHARDED_CLASSES.items() if issubclass(plain, base))
     return type(f"Sharded{plain.__name__}", (plain, ours), {"__module__": __name__})
 
 
 def attachment_of(module: nn.Module) -> Attachment | None:
-    return module._rec if isinstance(module, _Sharded) else None
+    return module._rec if isinstance(module, ShardedModule) else None
 
 
 def attach(
@@ -127,5 +116,5 @@ def attach(
 
 
 def detach(module: nn.Module) -> None:
-    if isinstance(module, _Sharded):
+    if isinstance(module, ShardedModule):
         module.__class__ = vars(module).pop("_rec").plain_class

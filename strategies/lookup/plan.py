@@ -1,162 +1,187 @@
-"""One lookup of many features: shares them out among routes, and puts the embeddings back in order."""
+"""One lookup of many features: shares them out among shardings, and puts embeddings and gradients in order."""
 
 from collections import defaultdict
-from collections.abc import Hashable, Sequence
+from collections.abc import Hashable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-from lightning_rec.strategies.exchange.shard_lookup import Used
-from lightning_rec.strategies.exchange.shardings import (
-    LocalSharding,
-    Piece,
-    Sharding,
-    TableWiseSharding,
-    TorchRecSharding,
-    UnfusedSharding,
-)
+from lightning_rec._common.ranks import digest
+from lightning_rec._compat.environment import require_matched_set
+from lightning_rec.strategies.exchange.shardings import Backward, LocalSharding, Piece, Sharding, TableWiseSharding
 from lightning_rec.strategies.fused_optim.gradients import Gradients
-from lightning_rec.strategies.tables.initial_values import derive_seed
+from lightning_rec.strategies.lookup.columns import side_by_side
 from lightning_rec.strategies.tables.jagged_ids import FeatureSpec, JaggedIds
 from lightning_rec.strategies.tables.kernels import Kernels
 
+ALL = -1
+"""In place of a feature's position: all features, concatenated."""
+
 
 class LookupSpec(NamedTuple):
-    """Everything about a lookup but its ids. The sources are distinct."""
+    """Everything about a lookup but its ids. The features are distinct."""
 
-    sources: tuple[FeatureSpec, ...]
+    features: tuple[FeatureSpec, ...]
     pooled: bool
     weighted: bool = False
 
     def portable(self) -> tuple[Any, ...]:
         """The same, in terms that another rank understands."""
-        return (tuple((name, table.path, mean) for name, table, mean in self.sources), self.pooled, self.weighted)
+        return tuple((name, table.path, mean) for name, table, mean in self.features), self.pooled, self.weighted
 
 
 class LookupPlan:
-    """The routes of one form, built once."""
+    """The shardings of one spec, built once."""
 
     def __init__(self, spec: LookupSpec, kernels: Kernels, gradients: Gradients) -> None:
-        self.spec = spec
-        self.tag = derive_seed(spec.portable()) + 1
-        self.exchanges = not all(source.table.replicated for source in spec.sources)
+        self.spec, self.portable = spec, spec.portable()
+        self.tag = digest(self.portable)
+        self.names = [feature.name for feature in spec.features]
+        self.widths = [feature.table.width for feature in spec.features]
+        self.tables = list(dict.fromkeys(feature.table for feature in spec.features))
+        self.exchanges = not all(table.replicated for table in self.tables)
         groups: dict[Hashable, list[int]] = defaultdict(list)
-        for position, source in enumerate(spec.sources):
-            groups[self._sharding_key(source, kernels)].append(position)
+        for position, feature in enumerate(spec.features):
+            groups[self._sharding_key(feature, kernels)].append(position)
         self.shardings = [self._sharding(positions, kernels, gradients) for positions in groups.values()]
         # With other ranks about, a fault must be known before anything is sent, so that all can stop together.
         alone = kernels.ranks.size == 1 and len(self.shardings) == 1
         self.checked_by_kernel = alone and self.shardings[0][0].checks_its_input
 
-    def _sharding_key(self, source: FeatureSpec, kernels: Kernels) -> Hashable:
-        table = source.table
-        if table.ranks is None:
-            return None
+    def _sharding_key(self, feature: FeatureSpec, kernels: Kernels) -> Hashable:
+        table = feature.table
         # An unpooled output has one width.
         width = None if self.spec.pooled else (table.width, table.placement.shards[0].width)
-        return None if table.replicated else table.placement.kind, width, kernels.key(source)
+        return None if table.replicated else table.placement.kind, width, kernels.key(feature)
 
     def _sharding(self, positions: list[int], kernels: Kernels, gradients: Gradients) -> tuple[Sharding, list[int]]:
-        sources, pooled, weighted = self.spec
-        tables = [sources[position].table for position in positions]
-        if tables[0].ranks is None:
-            return UnfusedSharding([sources[position] for position in positions], pooled), positions
-        if tables[0].replicated:
-            return LocalSharding([sources[position] for position in positions], pooled, kernels, gradients), positions
-        if pooled and tables[0].placement.kind == "table_wise":
-            return TableWiseSharding([sources[p] for p in positions], positions, kernels, gradients), positions
-        positions = sorted(positions, key=lambda position: tables.index(sources[position].table))
-        return TorchRecSharding([sources[p] for p in positions], pooled, weighted, kernels, gradients), positions
+        features, pooled, weighted = self.spec
+        first = features[positions[0]].table
+        if first.replicated:
+            return LocalSharding([features[p] for p in positions], pooled, kernels, gradients), positions
+        if pooled and first.placement.kind == "table_wise":
+            return TableWiseSharding([features[p] for p in positions], positions, kernels, gradients), positions
+        require_matched_set()
+        from lightning_rec.strategies.exchange.torchrec_sharding import TorchRecSharding
+
+        order = {table: index for index, table in enumerate(self.tables)}
+        positions = sorted(positions, key=lambda position: order[features[position].table])
+        return TorchRecSharding([features[p] for p in positions], pooled, weighted, kernels, gradients), positions
 
 
 class PendingLookup:
-    """One lookup on its way: `start`, `send` and `receive`, then either `together` or `apart`."""
+    """One lookup on its way: `start`, `send`, `receive` and `compute`, or `run` for all four."""
 
-    def __init__(self, lookups: LookupPlan, bags: JaggedIds) -> None:
-        """Check the ids. Nothing is sent yet."""
-        self.lookups, self._bags = lookups, bags
-        sources = lookups.spec.sources
-        if not (lookups.checked_by_kernel and lookups.spec.pooled):
-            bags.check_lengths([source.name for source in sources])
-        if not lookups.checked_by_kernel:
-            bags.check_ids(sources)
-        self._shardings = [(sharding, bags.select(positions)) for sharding, positions in lookups.shardings]
+    def __init__(self, plan: LookupPlan, bags: JaggedIds, check_now: bool = False) -> None:
+        """Check the ids, unless the kernel will. Nothing is sent yet."""
+        self.plan, self._bags = plan, bags
+        by_kernel = plan.checked_by_kernel and not check_now
+        if not (by_kernel and plan.spec.pooled):
+            bags.check_lengths(plan.names)
+        if not by_kernel:
+            bags.check_ids(plan.spec.features)
+        self._shares = [(sharding, bags.select(positions)) for sharding, positions in plan.shardings]
         self._progress: list[Any] = []
 
     def start(self) -> None:
-        self._progress = [sharding.start(bags) for sharding, bags in self._shardings]
+        self._progress = [sharding.start(bags) for sharding, bags in self._shares]
 
     def send(self) -> None:
-        self._progress = [sharding.send(p) for (sharding, _), p in zip(self._shardings, self._progress, strict=True)]
+        self._progress = [sharding.send(p) for (sharding, _), p in zip(self._shares, self._progress, strict=True)]
 
     def receive(self) -> list[Any]:
         """Wait for the ids. Returns all that has to be told which CUDA stream will use it."""
-        received = [sharding.receive(p) for (sharding, _), p in zip(self._shardings, self._progress, strict=True)]
+        received = [sharding.receive(p) for (sharding, _), p in zip(self._shares, self._progress, strict=True)]
         self._progress = [value for value, _ in received]
-        own = [tensor for bags in (self._bags, *(bags for _, bags in self._shardings)) for tensor in bags.tensors()]
+        own = [tensor for bags in (self._bags, *(bags for _, bags in self._shares)) for tensor in bags.tensors()]
         return [*own, *(holder for _, holders in received for holder in holders)]
 
+    def compute(self, training: bool) -> "ComputedLookup":
+        for table in self.plan.tables:
+            table.follow_parameter()
+        with torch.no_grad():
+            shares = zip(self._shares, self._progress, strict=True)
+            waits = [sharding.compute(bags, progress, training) for (sharding, bags), progress in shares]
+            return ComputedLookup(self.plan, self._bags, [wait() for wait in waits])
+
+    def run(self, training: bool) -> "ComputedLookup":
+        self.start()
+        self.send()
+        self.receive()
+        return self.compute(training)
+
+
+class ComputedLookup:
+    """The embeddings of one lookup, which it gives away once, and the way back for their gradients."""
+
+    number = 0
+    """Of a lookup that exchanges: the same on all ranks."""
+
+    def __init__(self, plan: LookupPlan, bags: JaggedIds, outputs: Sequence[tuple[list[Piece], Backward]]) -> None:
+        self.plan, self.bags = plan, bags
+        self._pieces: list[Piece] = []
+        self._ways_back: list[tuple[Backward, list[int], list[list[int]]]] = []
+        for (pieces, backward), (_, positions) in zip(outputs, plan.shardings, strict=True):
+            placed = [Piece([positions[index] for index in features], values.data) for features, values in pieces]
+            self._pieces += placed
+            self._ways_back.append((backward, positions, [piece.features for piece in placed]))
+
+    @property
+    def spent(self) -> bool:
+        """Whether `backward` has run. An exchange keeps what it needs for that only once."""
+        return not self._ways_back
+
     def concatenated(self) -> Tensor:
-        """Pooled embeddings, side by side in the form's order."""
+        """Pooled embeddings, side by side in the spec's order."""
         parts: dict[int, Tensor] = {}
-        for piece in self._compute(None):
-            first = piece.features[0]
-            if piece.features == list(range(first, first + len(piece.features))):
-                parts[first] = piece.values
+        pieces, self._pieces = self._pieces, []
+        for features, values in pieces:
+            if _is_run(features):
+                parts[features[0]] = values
             else:
-                parts.update(zip(piece.features, piece.values.split(self._sizes(piece), dim=1), strict=True))
+                parts.update(zip(features, values.split(self._sizes(features), dim=1), strict=True))
         return parts[0] if len(parts) == 1 else torch.cat([parts[position] for position in sorted(parts)], dim=1)
 
     def per_feature(self) -> list[Tensor]:
-        """Each feature's embeddings, as a tensor of its own."""
-        sources, pooled, _ = self.lookups.spec
-        used: set[FeatureSpec] = set()
+        """Each feature's embeddings, as a tensor of its own that may be changed in place."""
         outputs: dict[int, Tensor] = {}
-        for piece in self._compute(used):
-            own = [sources[position] for position in piece.features]
-            parts = _Split.apply(piece.values, self._sizes(piece), int(pooled), own, used)
-            outputs.update(zip(piece.features, parts, strict=True))
-        return [outputs[position] for position in range(len(sources))]
+        pieces, self._pieces = self._pieces, []
+        for features, values in pieces:
+            parts = values.unsafe_split_with_sizes(self._sizes(features), int(self.plan.spec.pooled))
+            outputs.update(zip(features, (part.contiguous() for part in parts), strict=True))
+        return [outputs[position] for position in range(len(outputs))]
 
-    def _sizes(self, piece: Piece) -> list[int]:
-        sources, pooled, _ = self.lookups.spec
-        sizes = [source.table.width for source in sources] if pooled else self._bags.counts
-        return [sizes[position] for position in piece.features]
+    def backward(self, grads: Mapping[int, Tensor], used: Sequence[int]) -> None:
+        """Record the gradients, which are by position or for `ALL`, of the features that are ``used``."""
+        wanted = set(used)
+        for backward, positions, pieces in self._ways_back:
+            own = [index for index, position in enumerate(positions) if position in wanted]
+            if own:
+                backward([self._gradient_of(features, grads) for features in pieces], own)
+        if self.plan.exchanges:
+            self._ways_back = []
 
-    def _compute(self, used: Used) -> list[Piece]:
-        waits = [
-            sharding.compute(bags, p, used) for (sharding, bags), p in zip(self._shardings, self._progress, strict=True)
-        ]
-        return [
-            Piece([positions[index] for index in piece.features], piece.values)
-            for wait, (_, positions) in zip(waits, self.lookups.shardings, strict=True)
-            for piece in wait()
-        ]
+    def columns(self, grad: Tensor) -> dict[int, Tensor]:
+        return dict(enumerate(grad.split(self.plan.widths, dim=1)))
+
+    def _gradient_of(self, features: list[int], grads: Mapping[int, Tensor]) -> Tensor:
+        widths, pooled = self.plan.widths, self.plan.spec.pooled
+        if ALL in grads:
+            if _is_run(features):
+                return grads[ALL].narrow(1, sum(widths[: features[0]]), sum(self._sizes(features)))
+            grads = self.columns(grads[ALL])
+        parts = [grads[position] if position in grads else self._zeros(position) for position in features]
+        return parts[0] if len(parts) == 1 else side_by_side(parts) if pooled else torch.cat(parts)
+
+    def _zeros(self, position: int) -> Tensor:
+        rows = self.bags.batch if self.plan.spec.pooled else self.bags.counts[position]
+        return torch.zeros(rows, self.plan.widths[position], dtype=torch.float32, device=self.bags.ids.device)
+
+    def _sizes(self, features: list[int]) -> list[int]:
+        sizes = self.plan.widths if self.plan.spec.pooled else self.bags.counts
+        return [sizes[position] for position in features]
 
 
-class _Split(torch.autograd.Function):
-    """A split whose parts may be changed in place, and which notes the parts that get a gradient."""
-
-    @staticmethod
-    def forward(
-        ctx: Any, values: Tensor, sizes: list[int], dim: int, sources: Sequence[FeatureSpec], used: set[FeatureSpec]
-    ) -> tuple[Tensor, ...]:
-        ctx.set_materialize_grads(False)
-        parts = tuple(part.contiguous() for part in values.unsafe_split_with_sizes(sizes, dim))
-        ctx.notes = [part.shape for part in parts], dim, sources, used
-        ctx.mark_non_differentiable(
-            *(part for part, source in zip(parts, sources, strict=True) if not source.table.parameter.requires_grad)
-        )
-        return parts
-
-    @staticmethod
-    def backward(ctx: Any, *grads: Tensor | None) -> tuple[Tensor | None, None, None, None, None]:
-        shapes, dim, sources, used = ctx.notes
-        given = {source: grad for source, grad in zip(sources, grads, strict=True) if grad is not None}
-        used.update(given)
-        if not given:
-            return None, None, None, None, None
-        like = next(iter(given.values()))
-        parts = [like.new_zeros(shape) if grad is None else grad for grad, shape in zip(grads, shapes, strict=True)]
-        return parts[0] if len(parts) == 1 else torch.cat(parts, dim), None, None, None, None
+def _is_run(positions: list[int]) -> bool:
+    return positions == list(range(positions[0], positions[0] + len(positions)))

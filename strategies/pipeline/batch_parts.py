@@ -1,42 +1,50 @@
 """Finds the tensors in a batch of any shape, and finds the same ones again in the next batch."""
 
-import dataclasses
 from collections.abc import Hashable, Iterator, Mapping
 from types import SimpleNamespace
-from typing import Any, NamedTuple, TypeAlias
+from typing import TYPE_CHECKING, Any, NamedTuple, TypeAlias
 
 from torch import Tensor
-from torchrec import KeyedJaggedTensor
 
-Leaf: TypeAlias = Tensor | KeyedJaggedTensor
-Path = tuple[Hashable, ...]
+from lightning_rec._common import trees
+from lightning_rec._common.trees import Path as Path
+from lightning_rec._compat.torchrec import is_a
+
+if TYPE_CHECKING:
+    from torchrec import KeyedJaggedTensor
+
+Leaf: TypeAlias = "Tensor | KeyedJaggedTensor"
 
 _DEEPEST = 6
 
 
-def _children(value: Any) -> Mapping[Any, Any]:
-    if isinstance(value, Mapping):
-        return value
-    if isinstance(value, tuple | list):
-        # A long list of strings or numbers is not worth walking at every step.
-        return {} if len(value) > 64 and isinstance(value[0], str | int | float) else dict(enumerate(value))
-    if dataclasses.is_dataclass(value):
-        return {field.name: getattr(value, field.name) for field in dataclasses.fields(value)}
-    is_holder = isinstance(value, SimpleNamespace) or hasattr(value, "to")
-    return getattr(value, "__dict__", {}) if is_holder else {}
+def attributes(value: Any) -> dict[str, Any]:
+    """What an object holds in its ``__dict__`` and its ``__slots__``."""
+    state = object.__getstate__(value)
+    parts = state if isinstance(state, tuple) else (state,)
+    return {name: item for part in parts if part for name, item in part.items()}
 
 
-def leaves(batch: Any, path: Path = ()) -> Iterator[tuple[Path, Leaf]]:
-    if isinstance(batch, Tensor | KeyedJaggedTensor):
-        yield path, batch
-    elif len(path) < _DEEPEST:
-        for key, child in _children(batch).items():
-            yield from leaves(child, (*path, key))
+def _is_leaf(value: Any) -> bool:
+    return isinstance(value, Tensor) or is_a(value, "KeyedJaggedTensor")
+
+
+def _children(value: Any) -> Mapping[Any, Any] | None:
+    # A long list of strings or numbers is not worth walking at every step.
+    is_flat = isinstance(value, tuple | list) and len(value) > 64 and isinstance(value[0], str | int | float)
+    if is_flat or _is_leaf(value):
+        return None
+    is_holder = isinstance(value, SimpleNamespace) or hasattr(type(value), "to")
+    return trees.children(value) or (attributes(value) if is_holder else None)
+
+
+def leaves(batch: Any) -> Iterator[tuple[Path, Leaf]]:
+    return ((path, leaf) for path, leaf in trees.leaves(batch, _children, deepest=_DEEPEST) if _is_leaf(leaf))
 
 
 def fingerprint(value: Any) -> Hashable:
     """Equal for two arguments that are the same memory, unchanged in between."""
-    if isinstance(value, KeyedJaggedTensor):
+    if is_a(value, "KeyedJaggedTensor"):
         parts = (value.values(), value.lengths(), value.weights_or_none())
         return id(value), tuple(value.keys()), *map(fingerprint, parts)
     if isinstance(value, Tensor):
@@ -63,7 +71,7 @@ class Part(NamedTuple):
                 return cls(path, (tuple(leaf.shape[1:]), leaf.stride(), tuple(value.shape[1:]), value.stride(), offset))
         return None
 
-    def of(self, batch: Mapping[Path, Leaf]) -> Leaf | None:
+    def of(self, batch: Mapping[Path, Leaf]) -> "Leaf | None":
         leaf = batch.get(self.path)
         if self.view is None:
             return leaf

@@ -4,9 +4,11 @@ import math
 from contextlib import suppress
 from copy import deepcopy
 from dataclasses import replace
-from typing import TYPE_CHECKING, Any, Self, cast
+from functools import cache
+from typing import Any, Protocol, Self, TypeVar, cast
 
 from lightning.pytorch import Trainer
+from lightning.pytorch.core.hooks import DataHooks
 from lightning.pytorch.loops import _EvaluationLoop, _FitLoop, _PredictionLoop, _TrainingEpochLoop
 from lightning.pytorch.loops.fetchers import _DataFetcher, _PrefetchDataFetcher
 from lightning.pytorch.trainer import call
@@ -14,16 +16,27 @@ from lightning.pytorch.trainer.connectors.logger_connector.result import _Metada
 from lightning.pytorch.trainer.connectors.signal_connector import _SignalConnector
 from lightning.pytorch.utilities import rank_zero_info
 from lightning.pytorch.utilities.exceptions import SIGTERMException
+from lightning.pytorch.utilities.model_helpers import is_overridden
 from typing_extensions import override
 
+from lightning_rec._common.rendezvous import Rendezvous
+from lightning_rec._compat.namespaces import as_for, rebased
 from lightning_rec.strategies.pipeline.pipeline import Fetched, Pipeline, warn_uneven
 
-if TYPE_CHECKING:
-    from lightning_rec.strategies.strategy import RecShardedStrategy
+T = TypeVar("T")
 
 
-def _strategy(trainer: Trainer) -> "RecShardedStrategy":
-    return cast("RecShardedStrategy", trainer.strategy)
+class _Strategy(Protocol):
+    _batches: Pipeline
+    _rendezvous: Rendezvous
+
+
+def _strategy(trainer: Trainer) -> _Strategy:
+    return cast(_Strategy, trainer.strategy)
+
+
+def _gather(trainer: Trainer, place: str, value: T) -> list[T]:
+    return _strategy(trainer)._rendezvous.gather(place, lambda: value)
 
 
 class Transferred:
@@ -86,7 +99,12 @@ class _EpochLoop(_TrainingEpochLoop):
     def run(self, data_fetcher: _DataFetcher) -> None:
         pipeline = _strategy(self.trainer)._batches
         # A step that takes `dataloader_iter` fetches for itself.
-        ours = isinstance(data_fetcher, _PrefetchDataFetcher)
+        ours = isinstance(data_fetcher, as_for(_PrefetchDataFetcher, self.trainer))
+        if hook := _stateful_transfer_hook(self.trainer):
+            pipeline.stop_looking_ahead(
+                f"`{hook}` may depend on what the step before it changes. If it does not, move its work to the "
+                "dataset, to `transfer_batch_to_device` or to the step"
+            )
         self._fetcher = _PipelinedFetcher(self, cast(_PrefetchDataFetcher, data_fetcher), pipeline) if ours else None
         self.loader_state = None
         try:
@@ -101,18 +119,31 @@ class _EpochLoop(_TrainingEpochLoop):
 
     @override
     def _broadcast_sigterm_tensor(self) -> None:
-        """The vote on each batch carries the signal, which spares a collective and a GPU sync."""
+        """The ranks' meeting on each batch carries the signal, which spares a collective and a GPU sync."""
         if self._fetcher is None:
             super()._broadcast_sigterm_tensor()
+
+    @override
+    def _should_check_val_fx(self, data_fetcher: _DataFetcher) -> bool:
+        due = super()._should_check_val_fx(data_fetcher)
+        if self.trainer._val_check_time_interval is None:
+            return due
+        return any(_gather(self.trainer, "the clock of val_check_interval", due))
 
     @override
     def on_advance_end(self, data_fetcher: _DataFetcher) -> None:
         try:
             super().on_advance_end(data_fetcher)
-        except SIGTERMException:
-            # Ranks get the signal at different moments. The vote stops them all at the same step.
+        except as_for(SIGTERMException, self.trainer):
+            # Ranks get the signal at different moments. Their next meeting stops them all at the same step.
             if self._fetcher is None or self.trainer.world_size == 1 or self.trainer.validating:
                 raise
+
+
+def _stateful_transfer_hook(trainer: Trainer) -> str | None:
+    owners = [owner for owner in (trainer.lightning_module, trainer.datamodule) if owner is not None]
+    hooks = "on_before_batch_transfer", "on_after_batch_transfer"
+    return next((hook for hook in hooks for o in owners if is_overridden(hook, o, as_for(DataHooks, trainer))), None)
 
 
 class _EvenFitLoop(_FitLoop):
@@ -125,8 +156,8 @@ class _EvenFitLoop(_FitLoop):
         trainer = self.trainer
         if self._data_fetcher is before:
             return
-        strategy = _strategy(trainer)
-        sizes = strategy._ranks.gather((self.max_batches, getattr(trainer, "val_check_batch", None)))
+        own = self.max_batches, getattr(trainer, "val_check_batch", None)
+        sizes = _gather(trainer, "the start of the training data", own)
         self.max_batches, val_check_batch = min(sizes, key=lambda size: size[0])
         if self.max_batches:
             trainer.val_check_batch = val_check_batch
@@ -135,7 +166,7 @@ class _EvenFitLoop(_FitLoop):
 
     @override
     def on_advance_end(self) -> None:
-        with suppress(SIGTERMException):
+        with suppress(as_for(SIGTERMException, self.trainer)):
             super().on_advance_end()
         cast(_Signals, self.trainer._signal_connector).act_together()
 
@@ -154,7 +185,7 @@ class _Serving:
 
     def setup_data(self) -> None:
         super().setup_data()  # type: ignore[misc]
-        self._nothing_to_do = all(_strategy(self.trainer)._ranks.gather(super().skip))  # type: ignore[misc]
+        self._nothing_to_do = all(_gather(self.trainer, "the start of an evaluation", super().skip))  # type: ignore[misc]
 
     @property
     def skip(self) -> bool:
@@ -162,12 +193,9 @@ class _Serving:
 
     def _serve(self, loader: float = math.inf, terminated: bool = False) -> float:
         """Say that this rank has ended that loader, and wait until each has ended one. Returns the earliest."""
-        sharded = _strategy(self.trainer)._sharded
-        assert sharded is not None
-        sharded.dispatcher.serve_until_all_finish()
-        everyones = sharded.ranks.gather((loader, terminated))
+        everyones = _gather(self.trainer, "the end of an evaluation", (loader, terminated))
         if any(terminated for _, terminated in everyones):
-            raise SIGTERMException
+            raise as_for(SIGTERMException, self.trainer)
         return min(loader for loader, _ in everyones)
 
 
@@ -179,7 +207,7 @@ class _ServingEvaluationLoop(_Serving, _EvaluationLoop):
         self._loader = dataloader_idx
         try:
             super()._evaluation_step(batch, batch_idx, dataloader_idx, *args)
-        except SIGTERMException:
+        except as_for(SIGTERMException, self.trainer):
             self._serve(terminated=True)
 
     @override
@@ -214,7 +242,7 @@ class _ServingPredictionLoop(_Serving, _PredictionLoop):
 
 def _share_logged_names(trainer: Trainer) -> None:
     """Give a rank that had no batch an empty entry for each metric that the others are about to reduce."""
-    results, strategy = trainer._results, _strategy(trainer)
+    results, strategy = trainer._results, trainer.strategy
     assert results is not None
     synced = {
         key: (replace(metric.meta, _sync=None), metric.is_tensor)
@@ -222,7 +250,7 @@ def _share_logged_names(trainer: Trainer) -> None:
         if metric.meta.on_epoch
         and (not metric.is_tensor or (metric.meta.sync.should and not metric.meta.sync.rank_zero_only))
     }
-    everyones = strategy._ranks.gather(synced)
+    everyones = _gather(trainer, "the reduction of logged metrics", synced)
     if all(list(other) == list(synced) for other in everyones):
         return
     merged: dict[str, tuple[_Metadata, bool]] = {key: entry for other in everyones for key, entry in other.items()}
@@ -230,8 +258,8 @@ def _share_logged_names(trainer: Trainer) -> None:
         # Ranks reduce their metrics in the order of the entries.
         metric = results.pop(key, None)
         if metric is None:
-            meta.sync = _Sync(strategy.reduce, _should=is_tensor)
-            metric = _ResultMetric(meta, is_tensor).to(strategy.root_device)
+            meta.sync = as_for(_Sync, trainer)(strategy.reduce, _should=is_tensor)
+            metric = as_for(_ResultMetric, trainer)(meta, is_tensor).to(strategy.root_device)
             if not is_tensor:
                 metric.value = trainer.lightning_module.get_submodule(str(meta.metric_attribute))
         metric.has_reset, metric._computed = False, None
@@ -260,7 +288,7 @@ class _Signals(_SignalConnector):
 
     def act_together(self) -> None:
         """Between steps, do on every rank what a signal has asked of any."""
-        noted = _strategy(self.trainer)._ranks.gather((self._requeue_signal, self.received_sigterm))
+        noted = _gather(self.trainer, "the end of an epoch", (self._requeue_signal, self.received_sigterm))
         requeue = next((signum for signum, _ in noted if signum is not None), None)
         if requeue is not None:
             super()._slurm_sigusr_handler_fn(requeue, cast(Any, None))
@@ -268,17 +296,29 @@ class _Signals(_SignalConnector):
         if any(terminated for _, terminated in noted):
             rank_zero_info("Received SIGTERM. All ranks stop here.")
             self.received_sigterm = True
-            raise SIGTERMException
+            raise as_for(SIGTERMException, self.trainer)
+
+
+@cache
+def _extended(theirs: type, ours: type) -> type:
+    """A user's own loop keeps its overrides, whose ``super()`` calls then reach ours."""
+    if issubclass(ours, theirs):
+        return ours
+    return theirs if issubclass(theirs, ours) else type(theirs.__name__, (theirs, ours), {})
 
 
 def install_loops(trainer: Trainer) -> None:
     """Turn the Trainer's loops into ours in place, which keeps their progress and their settings."""
     fit_loop = trainer.fit_loop
-    fit_loop.__class__, fit_loop.epoch_loop.__class__ = _EvenFitLoop, _EpochLoop
-    trainer._signal_connector.__class__ = _Signals
-    trainer.predict_loop.__class__ = _ServingPredictionLoop
-    for loop in (fit_loop.epoch_loop.val_loop, trainer.validate_loop, trainer.test_loop):
-        loop.__class__ = _ServingEvaluationLoop
+    evaluations = fit_loop.epoch_loop.val_loop, trainer.validate_loop, trainer.test_loop
+    for loop, ours in (
+        (fit_loop, _EvenFitLoop),
+        (fit_loop.epoch_loop, _EpochLoop),
+        (trainer._signal_connector, _Signals),
+        (trainer.predict_loop, _ServingPredictionLoop),
+        *((loop, _ServingEvaluationLoop) for loop in evaluations),
+    ):
+        loop.__class__ = _extended(type(loop), rebased(ours, trainer))
     if trainer.world_size == 1:
         # A distributed sampler would shuffle in another order than the user's loader does on one device.
         trainer._accelerator_connector.use_distributed_sampler = False

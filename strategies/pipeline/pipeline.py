@@ -1,7 +1,7 @@
 """Prepares batch i+1 while step i computes.
 
-    at the start of step i      i+1 is fetched, copied to the device and checked; the ranks start a vote on it
-    after step i's lookup       the vote is in; the ranks exchange how many ids they will send
+    at the start of step i      i+1 is fetched, moved to the device, copied and checked; the ranks meet, and start to
+                                exchange how many ids they will send
     before step i's backward    the ids are sent, and travel while backward and the optimizer run
     at the start of step i+1    the ids have arrived
 
@@ -9,18 +9,24 @@ On a GPU all of that runs on a stream of its own. Rows are read only in the step
 """
 
 from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, contextmanager, nullcontext
+from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
 from typing import Any, NamedTuple
 
 import torch
 from lightning.pytorch.utilities import rank_zero_info, rank_zero_warn
+from torch import Tensor
 from torch.profiler import record_function
 
-from lightning_rec.strategies.lookup.dispatcher import OUT_OF_STEP, Dispatcher
-from lightning_rec.strategies.pipeline.batch_parts import Leaf, Path, leaves
+from lightning_rec._common.random_state import RandomState
+from lightning_rec.strategies.lookup.dispatcher import Dispatcher
+from lightning_rec.strategies.pipeline.batch_copy import copy_batch
+from lightning_rec.strategies.pipeline.batch_parts import leaves
 from lightning_rec.strategies.pipeline.prefetch import LookupTrace, LookupTracer, Prefetch
 
-_NEXT_BATCH = -1
+_DRAWS = (
+    "the training loader draws from a global random generator, so fetching ahead would change the random numbers. "
+    "Load in worker processes, or give the dataset a generator of its own"
+)
 
 
 class Fetched(NamedTuple):
@@ -37,155 +43,177 @@ class BatchStatus(NamedTuple):
 
     failed: bool
     exhausted: bool
-    elsewhere: bool
-    """Always true here. It sits where a lookup's vote expects it, to tell a rank that is out of step."""
     last: bool
-    reshaped: bool
-    interrupted: bool
     goes_on: bool
+    interrupted: bool
 
 
 class InFlightBatch:
     """One batch on its way to its step. An error is kept until that step, where it would have come unpipelined."""
 
-    def __init__(
-        self, dispatcher: Dispatcher, trace: LookupTrace, fetch: Callable[[], Fetched], interrupted: bool
-    ) -> None:
+    status: BatchStatus
+
+    def __init__(self) -> None:
         self.fetched: Fetched | None = None
         self.error: Exception | None = None
+        self.tensors: list[Tensor] = []
         self.prefetch: Prefetch | None = None
-        self.leaves: dict[Path, Leaf] = {}
-        try:
-            self.fetched = fetch()
-            self.leaves = dict(leaves(self.fetched.batch))
-            self.prefetch = Prefetch(dispatcher, trace, self.leaves)
-        except StopIteration:
-            pass
-        except Exception as error:
-            self.error = error
-        fetched, complete = self.fetched, self.prefetch is not None and self.prefetch.complete
-        last = fetched is not None and fetched.last
-        own = BatchStatus(
-            self.error is not None, fetched is None, True, last, not complete, interrupted, bool(fetched) and not last
-        )
-        self._all_reduce = dispatcher.ranks.vote(_NEXT_BATCH, *own)
-        self.moves = self._exchange()
-
-    def _exchange(self) -> Iterator[None]:
-        if not self._all_reduce.unanimous():
-            raise RuntimeError(OUT_OF_STEP)
-        self.status = BatchStatus(*self._all_reduce.flags())
-        if self.prefetch is None or self.status.reshaped or self.status.failed:
-            self.prefetch = None
-            return
-        with record_function("rec_sharded: exchange sizes"):
-            for request in self.prefetch.requests:
-                request.start()
-        yield
-        with record_function("rec_sharded: exchange ids"):
-            for request in self.prefetch.requests:
-                request.send()
+        self.sent = False
 
 
 class Pipeline:
     """Hands a fit its batches. Without ``look_ahead`` it does the same work at the start of each batch's own step."""
 
     def __init__(self, dispatcher: Dispatcher, look_ahead: bool) -> None:
-        self._dispatcher, self._ranks, self._look_ahead = dispatcher, dispatcher.ranks, look_ahead
-        device = dispatcher.ranks.device
-        self._stream = torch.cuda.Stream(device, priority=-1) if look_ahead and device.type == "cuda" else None
+        self._dispatcher, self._rendezvous, self._device = dispatcher, dispatcher.rendezvous, dispatcher.ranks.device
+        on_gpu = self._device.type == "cuda"
+        # One process on a CPU has no transfer and no exchange to overlap.
+        self._look_ahead = look_ahead and (on_gpu or dispatcher.ranks.size > 1)
+        self._stream = torch.cuda.Stream(self._device, priority=-1) if self._look_ahead and on_gpu else None
+        self._transferred: torch.cuda.Event | None = None
         self._trace: LookupTrace | None = None
         self._tracer: LookupTracer | None = None
-        self._step_draws = False
         self._current: InFlightBatch | None = None
         self._upcoming: InFlightBatch | None = None
-        self._warned = False
+        self._epoch_has_begun = self._warned = False
+
+    def stop_looking_ahead(self, reason: str) -> None:
+        if self._look_ahead:
+            self._look_ahead = False
+            rank_zero_info(f"The pipeline is off: {reason}.")
 
     def next(
         self, fetch: Callable[[], Fetched], interrupted: bool, more_steps: bool
     ) -> tuple[Fetched | None, BatchStatus]:
         """The batch of the step that starts now, or None if some rank has run out."""
-        current, self._upcoming = self._upcoming or self._prepare_now(fetch, interrupted), None
+        if self._tracer is not None:
+            self._trace, self._tracer = self._tracer.trace(), None
+        current, self._upcoming = self._upcoming, None
+        if current is None:
+            if self._stream is not None:
+                # Transfer hooks may read what earlier work, such as loading a checkpoint, is still writing.
+                self._stream.wait_stream(torch.cuda.current_stream())
+            current = self._prepare(fetch, interrupted, ahead=False)
+            self._send(current)
+        elif current.prefetch is not None and not current.sent:
+            self._rendezvous.meet("the start of a training step")
+            self._send(current)
         self._hand_over(current)
         status = current.status
+        if current.error is not None:
+            raise current.error
         if status.failed:
-            self._ranks.raise_together(current.error)
+            self._rendezvous.meet("a batch that another rank failed to load")
         if status.exhausted or status.last:
             if not self._warned and (status.goes_on or (status.exhausted and status.last)):
                 self._warned = True
                 warn_uneven()
         elif self._look_ahead and more_steps and self._trace is not None and not status.interrupted:
-            with self._aside(), record_function("rec_sharded: fetch and check"):
-                self._upcoming = InFlightBatch(self._dispatcher, self._trace, fetch, interrupted)
+            self._upcoming = self._prepare(fetch, interrupted, ahead=True)
         self._current = current
         return None if status.exhausted else current.fetched, status
 
     @contextmanager
     def step(self) -> Iterator[None]:
-        """Within this, the model's lookups use what was prepared for the current batch. The first step is watched."""
+        """Within this, the model's lookups use what was prepared for the current batch. The first step is traced."""
         current, self._current = self._current, None
-        learning = current is not None and self._trace is None
-        if current is not None and learning:
-            self._dispatcher.prefetched = self._tracer = LookupTracer(self._dispatcher, current.leaves)
-            random_state = torch.get_rng_state()
-        elif current is not None and current.prefetch is not None:
-            self._dispatcher.prefetched, current.prefetch.after_lookup = (current.prefetch, self._exchange_sizes)
+        prefetch = None if current is None else current.prefetch
+        self._dispatcher.prefetched = prefetch
+        if current is not None and current.fetched is not None and self._trace is None:
+            self._dispatcher.prefetched = self._tracer = LookupTracer(
+                self._dispatcher, dict(leaves(current.fetched.batch))
+            )
         try:
             yield
         finally:
             self._dispatcher.prefetched = None
-        if learning:
-            self._step_draws = not torch.equal(random_state, torch.get_rng_state())
-        self.send_ids()
+            if prefetch is not None:
+                prefetch.close()
 
     def send_ids(self) -> None:
+        """Call right after the ranks have met, so that all start the exchange at one point."""
         if self._upcoming is not None:
-            with self._aside():
-                for _ in self._upcoming.moves:
-                    pass
+            self._send(self._upcoming)
 
     def end_epoch(self) -> None:
         """Drop the batch that was fetched ahead, if the epoch was cut short."""
         self._current = self._upcoming = None
+        self._epoch_has_begun = False
 
-    def _exchange_sizes(self) -> None:
-        if self._upcoming is not None and not hasattr(self._upcoming, "status"):
-            with self._aside():
-                next(self._upcoming.moves, None)
-
-    def _prepare_now(self, fetch: Callable[[], Fetched], interrupted: bool) -> InFlightBatch:
-        tracer, self._tracer = self._tracer, None
-        if tracer is not None:
-            self._trace = tracer.trace()
-        if self._stream is not None:
-            # Transfer hooks may read what earlier work, such as loading a checkpoint, is still writing.
-            self._stream.wait_stream(torch.cuda.current_stream())
+    def _prepare(self, fetch: Callable[[], Fetched], interrupted: bool, ahead: bool) -> InFlightBatch:
+        new = InFlightBatch()
         with self._aside(), record_function("rec_sharded: fetch and check"):
-            random_state = torch.get_rng_state()
-            upcoming = InFlightBatch(self._dispatcher, self._trace or [], fetch, interrupted)
-        if tracer is None or not self._look_ahead:
-            return upcoming
-        if any(self._ranks.gather(self._step_draws and not torch.equal(random_state, torch.get_rng_state()))):
-            self._look_ahead = False
-            rank_zero_info(
-                "The pipeline is off: the training loader and the step both draw from torch's global generator, so "
-                "fetching ahead would change the random numbers. Load in worker processes, or give the dataset its own "
-                "torch.Generator."
-            )
-        return upcoming
+            obstacle = self._fetch(new, fetch, ahead)
+            fetched = new.fetched
+            if fetched is not None and self._trace:
+                with suppress(Exception):
+                    new.prefetch = Prefetch(self._dispatcher, self._trace, dict(leaves(fetched.batch)))
+        last, failed = fetched is not None and fetched.last, new.error is not None
+        own = BatchStatus(failed, fetched is None and not failed, last, fetched is not None and not last, interrupted)
+        tag = None if new.prefetch is None else new.prefetch.tag
+        everyones = self._rendezvous.gather("the start of a training step", lambda: (own, tag, obstacle))
+        new.status = BatchStatus(*map(any, zip(*(status for status, _, _ in everyones), strict=True)))
+        for _, other_tag, obstacle in everyones:
+            if other_tag != tag:
+                new.prefetch = None
+            if obstacle is not None:
+                self.stop_looking_ahead(obstacle)
+        if new.prefetch is not None:
+            with self._aside(), record_function("rec_sharded: exchange sizes"):
+                for lookup in new.prefetch.lookups:
+                    lookup.start()
+        return new
+
+    def _fetch(self, new: InFlightBatch, fetch: Callable[[], Fetched], ahead: bool) -> str | None:
+        """Returns why no further batch may be fetched before this one's step, if there is a reason."""
+        if self._transferred is not None:
+            # The loader may be about to refill the pinned memory that this reads.
+            self._transferred.synchronize()
+        # A sampler draws its seed for an epoch's first batch, which is never fetched ahead.
+        before = RandomState(self._device) if self._look_ahead and self._epoch_has_begun else None
+        self._epoch_has_begun = True
+        try:
+            new.fetched = fetch()
+        except StopIteration:
+            pass
+        except Exception as error:
+            new.error = error
+        if self._stream is not None:
+            self._transferred = self._stream.record_event()
+        if before is not None and not before.matches(RandomState(self._device)):
+            return f"{_DRAWS}. It first did so for a batch that had been fetched ahead" if ahead else _DRAWS
+        if self._look_ahead and new.fetched is not None:
+            try:
+                batch, new.tensors = copy_batch(new.fetched.batch)
+            except TypeError as error:
+                return f"a batch must be copied before the next is fetched, and {error}"
+            new.fetched = new.fetched._replace(batch=batch)
+        return None
+
+    def _send(self, batch: InFlightBatch) -> None:
+        if batch.prefetch is not None and not batch.sent:
+            batch.sent = True
+            with self._aside(), record_function("rec_sharded: exchange ids"):
+                for lookup in batch.prefetch.lookups:
+                    lookup.send()
 
     def _hand_over(self, current: InFlightBatch) -> None:
         with self._aside():
-            for _ in current.moves:
-                pass
-            requests = current.prefetch.requests if current.prefetch else []
-            holders = [holder for request in requests for holder in request.receive()]
-        if self._stream is not None:
-            main = torch.cuda.current_stream()
-            main.wait_stream(self._stream)
-            on_device = [leaf for leaf in current.leaves.values() if _device(leaf).type == "cuda"]
-            for holder in (*holders, *on_device):
-                holder.record_stream(main)
+            lookups = [] if current.prefetch is None else current.prefetch.lookups
+            holders = [holder for lookup in lookups for holder in lookup.receive()]
+        if self._stream is None:
+            return
+        main = torch.cuda.current_stream()
+        main.wait_stream(self._stream)
+        if not self._look_ahead:
+            # Nothing is allocated on that stream again, so none of its memory is reused too early.
+            self._stream = None
+            return
+        guesses = [] if current.prefetch is None else current.prefetch.tensors()
+        for holder in (*holders, *guesses, *(tensor for tensor in current.tensors if tensor.is_cuda)):
+            holder.record_stream(main)
+        if current.fetched is not None and hasattr(type(current.fetched.batch), "record_stream"):
+            current.fetched.batch.record_stream(main)
 
     def _aside(self) -> AbstractContextManager[Any]:
         return nullcontext() if self._stream is None else torch.cuda.stream(self._stream)
@@ -196,8 +224,3 @@ def warn_uneven() -> None:
         "The ranks have different numbers of training batches. All of them end the epoch when the first runs out, "
         "and the others' remaining batches are left out. Give every rank the same number to use them all."
     )
-
-
-def _device(leaf: Leaf) -> torch.device:
-    device: torch.device = leaf.device if isinstance(leaf, torch.Tensor) else leaf.device()
-    return device

@@ -1,130 +1,160 @@
-"""Learns which lookups a training step makes straight from its batch, and prepares them for later batches."""
+"""Learns which lookups a training step makes straight from its batch, and prepares them for later batches.
 
-from collections import defaultdict
-from collections.abc import Callable, Hashable, Mapping, Sequence
+What is prepared is a guess. A call gets it only if its arguments have the very values that were guessed, and its tables
+cannot have changed since they were read. Any other call is looked up on the spot, and no guess ever raises.
+"""
+
+from collections import Counter, defaultdict
+from collections.abc import Hashable, Mapping, Sequence
+from contextlib import suppress
+from functools import partial
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-from lightning_rec.strategies.lookup.adapters import ModuleAdapter
+from lightning_rec._common.ranks import digest
+from lightning_rec._common.trees import Path
+from lightning_rec.strategies.lookup.adapters import Call, ModuleAdapter
 from lightning_rec.strategies.lookup.dispatcher import Dispatcher
-from lightning_rec.strategies.lookup.plan import LookupSpec, PendingLookup
-from lightning_rec.strategies.pipeline.batch_parts import Leaf, Part, Path, fingerprint
+from lightning_rec.strategies.lookup.plan import ComputedLookup, PendingLookup
+from lightning_rec.strategies.pipeline.batch_parts import Leaf, Part
 from lightning_rec.strategies.tables.jagged_ids import JaggedIds
+from lightning_rec.strategies.tables.table import ShardedTable
 
 
-class Call(NamedTuple):
+class TracedCall(NamedTuple):
     adapter: ModuleAdapter
     arguments: tuple[Part | None, ...]
 
 
-LookupTrace = list[list[Call]]
+LookupTrace = list[list[TracedCall]]
 """Calls, in groups that make one lookup each."""
 
 
 class LookupTracer:
-    """Watches one step. It needs no tracing, because an argument either is a part of the batch or is not."""
+    """Watches one step. It needs no graph, because an argument either is a part of the batch or is not."""
 
     def __init__(self, dispatcher: Dispatcher, batch: Mapping[Path, Leaf]) -> None:
-        self._dispatcher = dispatcher
-        self._batch, self._before = batch, {path: fingerprint(leaf) for path, leaf in batch.items()}
-        self._groups: dict[Hashable, list[Call]] = defaultdict(list)
+        self._dispatcher, self._batch = dispatcher, batch
+        self._groups: dict[Hashable, list[TracedCall]] = defaultdict(list)
 
-    def take(self, adapter: ModuleAdapter, args: tuple[Any, ...]) -> None:
+    def take(self, adapter: ModuleAdapter, args: tuple[Any, ...], call: Call) -> None:
         parts = tuple(None if arg is None else Part.find(arg, self._batch) for arg in args)
-        for arg, part in zip(args, parts, strict=True):
-            if arg is not None and (part is None or fingerprint(self._batch[part.path]) != self._before[part.path]):
-                return
-        try:
-            spec, bags = adapter.read(*args)
-        except Exception:  # The lookup itself is about to report it, to every rank.
+        if any(arg is not None and part is None for arg, part in zip(args, parts, strict=True)):
             return
-        if bags.weights is None or not bags.weights.requires_grad:
-            joinable = adapter.joinable and spec.sources[0].table not in self._dispatcher.kernels.on_fbgemm
-            key = (spec.pooled, spec.weighted, spec.pooled and bags.batch) if joinable else object()
-            self._groups[key].append(Call(adapter, parts))
+        with suppress(Exception):  # The lookup itself is about to report it.
+            spec, bags = adapter.spec_of(call), adapter.read(call)
+            if bags.weights is None or not bags.weights.requires_grad:
+                joinable = adapter.joinable and spec.features[0].table not in self._dispatcher.kernels.on_fbgemm
+                key = (spec.pooled, spec.weighted, spec.pooled and bags.batch) if joinable else object()
+                self._groups[key].append(TracedCall(adapter, parts))
 
     def trace(self) -> LookupTrace:
-        """What was learned, if every rank learned the same. Collective."""
-        trace = list(self._groups.values())
+        """The groups that gain from being prepared, if every rank found the same. Collective."""
+        dispatcher = self._dispatcher
+        trace = [g for g in self._groups.values() if len(g) > 1 or dispatcher.plan(g[0].adapter.spec).exchanges]
         portable = [[(call.adapter.name, repr(call.arguments)) for call in group] for group in trace]
-        return trace if all(other == portable for other in self._dispatcher.ranks.gather(portable)) else []
+        everyones = dispatcher.rendezvous.gather("the end of the first training step", lambda: portable)
+        return trace if all(other == portable for other in everyones) else []
 
 
-class _Joined:
-    """One request for a group of calls. The first call computes the embeddings of all."""
+class _Group:
+    """One lookup for several calls. The first of them computes the embeddings of all."""
 
-    def __init__(
-        self, dispatcher: Dispatcher, adapters: Sequence[ModuleAdapter], read: Sequence[tuple[LookupSpec, JaggedIds]]
-    ) -> None:
-        spec = read[0][0]
-        if len(read) > 1:
-            # A module may be called twice, and the features of a form must be distinct.
-            sources, seen = [], defaultdict[str, int](int)
-            for (source,), _, _ in (spec for spec, _ in read):
-                seen[source.name] += 1
-                name = source.name if seen[source.name] == 1 else f"{source.name} (call {seen[source.name]})"
-                sources.append(source._replace(name=name))
-            spec = spec._replace(sources=tuple(sources))
-            for adapter, (_, bags) in zip(adapters, read, strict=True):
+    def __init__(self, dispatcher: Dispatcher, adapters: Sequence[ModuleAdapter], calls: Sequence[Call]) -> None:
+        self._dispatcher, self._adapters = dispatcher, adapters
+        specs = [adapter.spec_of(call) for adapter, call in zip(adapters, calls, strict=True)]
+        parts = [adapter.read(call) for adapter, call in zip(adapters, calls, strict=True)]
+        spec = specs[0]
+        if len(calls) > 1:
+            if spec.pooled and len({bags.batch for bags in parts}) > 1:
+                raise ValueError("Bags of different batch sizes cannot share a lookup.")
+            for adapter, bags in zip(adapters, parts, strict=True):
                 bags.check_lengths([adapter.name])
-        self.request = PendingLookup(dispatcher.lookups(spec), JaggedIds.join([bags for _, bags in read], spec.pooled))
-        self._dispatcher, self._concatenated, self._alone = dispatcher, adapters[0].concatenated, len(read) == 1
-        self._embeddings: list[Tensor] | None = None
-        self._computed_at = (0, [False])
+            # A module may be called twice, and the features of a spec must be distinct.
+            features, seen = [], Counter[str]()
+            for (feature,), _, _ in specs:
+                seen[feature.name] += 1
+                again = seen[feature.name] > 1
+                features.append(
+                    feature._replace(name=f"{feature.name} (call {seen[feature.name]})") if again else feature
+                )
+            spec = spec._replace(features=tuple(features))
+        self.pending = PendingLookup(dispatcher.plan(spec), JaggedIds.join(parts, spec.pooled), check_now=True)
+        self._lookup: ComputedLookup | None = None
+        self._early: dict[int, tuple[Tensor, ShardedTable, tuple[int, int]]] = {}
+        """Embeddings whose calls are still to come, with how their table stood when they were read."""
 
-    def take(self, index: int) -> Tensor | list[Tensor] | None:
-        if self._embeddings is None and self.request.lookups.exchanges:
-            self._dispatcher.announce_elsewhere(self.request.lookups.tag)
-        if self._alone:
-            return self.request.concatenated() if self._concatenated else self.request.per_feature()
-        sources = self.request.lookups.spec.sources
-        if self._embeddings is None:
-            with torch.enable_grad():
-                self._embeddings = self.request.per_feature()
-            self._computed_at = (self._dispatcher.gradients.version, [s.table.parameter.requires_grad for s in sources])
-        version, trainable = self._computed_at
-        # A backward pass, an update or a freeze since then has made the embeddings or their graph stale.
-        if (version, trainable[index]) != (
-            self._dispatcher.gradients.version,
-            sources[index].table.parameter.requires_grad,
-        ):
+    def take(self, index: int, call: Call, tag: int) -> Sequence[Tensor] | None:
+        if self._lookup is None:
+            compute = partial(self._compute, index)
+            exchanges = self.pending.plan.exchanges
+            return self._dispatcher.look_up(self._adapters[index], call, (tag, compute)) if exchanges else compute()
+        if index not in self._early:
             return None
-        return [self._embeddings[index] if torch.is_grad_enabled() else self._embeddings[index].detach()]
+        values, table, stamp = self._early.pop(index)
+        table.stop_watching()
+        unchanged = stamp == (table.writes, self._dispatcher.gradients.version) and table.is_in_place()
+        return self._with_gradient(index, values) if unchanged else None
+
+    def _compute(self, index: int) -> Sequence[Tensor]:
+        dispatcher, plan = self._dispatcher, self.pending.plan
+        # Later calls may want a gradient even if this one does not.
+        with torch.inference_mode(False):
+            lookup = self._lookup = dispatcher.numbered(self.pending.compute(training=True))
+            values = lookup.per_feature() if len(self._adapters) > 1 else None
+        if values is None:
+            return dispatcher.embeddings(lookup, self._adapters[0].concatenated)
+        for other, (_, table, _) in enumerate(plan.spec.features):
+            if other != index and table.watch():
+                self._early[other] = values[other], table, (table.writes, dispatcher.gradients.version)
+        return self._with_gradient(index, values[index])
+
+    def _with_gradient(self, index: int, values: Tensor) -> Sequence[Tensor]:
+        assert self._lookup is not None
+        return self._dispatcher.backlog.attach(self._lookup, [index], [values]) if torch.is_grad_enabled() else [values]
+
+    def close(self) -> None:
+        while self._early:
+            self._early.popitem()[1][1].stop_watching()
 
 
 class Prefetch:
-    """The lookups of one batch, checked and ready to be sent before its step begins."""
+    """The lookups of one batch, checked and ready to be sent ahead. Raises if the trace does not fit the batch."""
 
     def __init__(self, dispatcher: Dispatcher, trace: LookupTrace, batch: Mapping[Path, Leaf]) -> None:
-        self.requests: list[PendingLookup] = []
-        self.complete = True
-        """False if the batch has another shape than the one that the recipe was learned from."""
-        self.after_lookup: Callable[[], None] = lambda: None
-        self._waiting: dict[Hashable, list[tuple[_Joined, int]]] = defaultdict(list)
-        for group in trace:
-            arguments = [_arguments(call, batch) for call in group]
-            read = [call.adapter.read(*args) for call, args in zip(group, arguments, strict=True) if args is not None]
-            if len(read) < len(group) or (read[0][0].pooled and len({bags.batch for _, bags in read}) > 1):
-                self.complete = False
-                return
-            joined = _Joined(dispatcher, [call.adapter for call in group], read)
-            self.requests.append(joined.request)
-            for index, (call, args) in enumerate(zip(group, arguments, strict=True)):
-                self._waiting[call.adapter, *map(fingerprint, args or ())].append((joined, index))
+        self._groups: list[_Group] = []
+        self._waiting: dict[ModuleAdapter, list[tuple[Call, _Group, int, int]]] = defaultdict(list)
+        for traced in trace:
+            adapters = [adapter for adapter, _ in traced]
+            calls = [adapter.unpack(*(_find(part, batch) for part in parts)).copy() for adapter, parts in traced]
+            group = _Group(dispatcher, adapters, calls)
+            self._groups.append(group)
+            for index, (adapter, call) in enumerate(zip(adapters, calls, strict=True)):
+                self._waiting[adapter].append((call, group, index, group.pending.plan.tag + len(self._groups)))
+        self.lookups = [group.pending for group in self._groups]
+        self.tag = digest([lookup.plan.tag for lookup in self.lookups])
 
-    def take(self, adapter: ModuleAdapter, args: tuple[Any, ...]) -> Tensor | list[Tensor] | None:
-        waiting = self._waiting.get((adapter, *map(fingerprint, args)))
-        if not waiting:
-            return None
-        joined, index = waiting.pop(0)
-        embeddings = joined.take(index)
-        self.after_lookup()
-        return embeddings
+    def take(self, adapter: ModuleAdapter, args: tuple[Any, ...], call: Call) -> Sequence[Tensor] | None:
+        waiting = self._waiting.get(adapter, [])
+        for place, (guess, group, index, tag) in enumerate(waiting):
+            if guess.equals(call):
+                del waiting[place]
+                return group.take(index, call, tag)
+        return None
+
+    def tensors(self) -> list[Tensor]:
+        calls = (call for waiting in self._waiting.values() for call, *_ in waiting)
+        return [tensor for call in calls for tensor in call.tensors if tensor is not None and tensor.is_cuda]
+
+    def close(self) -> None:
+        for group in self._groups:
+            group.close()
 
 
-def _arguments(call: Call, batch: Mapping[Path, Leaf]) -> tuple[Any, ...] | None:
-    arguments = tuple(part and part.of(batch) for part in call.arguments)
-    lost = any(part is not None and found is None for part, found in zip(call.arguments, arguments, strict=True))
-    return None if lost else arguments
+def _find(part: Part | None, batch: Mapping[Path, Leaf]) -> "Leaf | None":
+    found = None if part is None else part.of(batch)
+    if part is not None and found is None:
+        raise LookupError("The batch has another shape than the traced one.")
+    return found

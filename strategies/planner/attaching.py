@@ -3,7 +3,6 @@
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from functools import partial
-from typing import NoReturn
 
 import torch
 from torch import Tensor, nn
@@ -11,7 +10,6 @@ from torch import Tensor, nn
 from lightning_rec._compat.torchrec import set_collection_device
 from lightning_rec.strategies.lookup import modules
 from lightning_rec.strategies.lookup.adapters import (
-    CollectionAdapter,
     EmbeddingAdapter,
     EmbeddingBagAdapter,
     ModuleAdapter,
@@ -24,11 +22,12 @@ from lightning_rec.strategies.tables.table import ShardedTable, direct_use_error
 def adapters_of(model: nn.Module, found: Found) -> dict[nn.Module, ModuleAdapter]:
     """For each module that makes fused lookups. Collections come before their tables."""
     paths = {module: path for path, module in model.named_modules()}
-    adapters: dict[nn.Module, ModuleAdapter] = {
-        collection: CollectionAdapter(paths[collection], collection, tables)
-        for collection, tables in found.collections.items()
-        if not all(table in found.unfused for table in tables)
-    }
+    adapters: dict[nn.Module, ModuleAdapter] = {}
+    for collection, tables in found.collections.items():
+        from lightning_rec.strategies.lookup.collections import CollectionAdapter
+
+        if not all(table in found.unfused for table in tables):
+            adapters[collection] = CollectionAdapter(paths[collection], collection, tables, found.unfused)
     for table in found.tables:
         if table not in found.unfused:
             module = table.module
@@ -43,7 +42,7 @@ def build_lookups(adapters: Mapping[nn.Module, ModuleAdapter], found: Found, dis
     members = {table.module for tables in found.collections.values() for table in tables}
     for module, adapter in adapters.items():
         if module not in members:
-            dispatcher.lookups(adapter.spec)
+            dispatcher.plan(adapter.spec)
 
 
 def attach(adapters: Mapping[nn.Module, ModuleAdapter], found: Found, dispatcher: Dispatcher) -> None:
@@ -87,8 +86,9 @@ def _unchanged(module: nn.Module, *args: object, **kwargs: object) -> nn.Module:
 def _guard(table: ShardedTable) -> None:
     """Let the parameter take its recorded gradient, and no other."""
 
-    def refuse(grad: Tensor) -> NoReturn:
-        raise direct_use_error(table.name)
+    def refuse(grad: Tensor | None) -> None:
+        if grad is not None:
+            raise direct_use_error(table.name)
 
     parameter, trainable = table.parameter, table.parameter.requires_grad
     parameter.grad = None

@@ -4,23 +4,21 @@ from collections import Counter
 from collections.abc import Collection, Iterator
 from dataclasses import dataclass
 from fnmatch import fnmatchcase
-from typing import TypeAlias
 
 import torch
-from fbgemm_gpu.split_table_batched_embeddings_ops_training import SplitTableBatchedEmbeddingBagsCodegen
 from torch import nn
-from torchrec import DataType, EmbeddingBagCollection, EmbeddingCollection
-from torchrec.distributed.types import ShardedModule
-from torchrec.modules.embedding_configs import BaseEmbeddingConfig
-from torchrec.modules.mc_modules import ManagedCollisionModule
-from torchrec.optim.fused import FusedOptimizerModule
 
-from lightning_rec.strategies.tables.table import ShardedTable, TableModule
+from lightning_rec._common import tables as found_in
+from lightning_rec._compat.torchrec import is_a
+from lightning_rec.strategies.tables.table import ShardedTable
 
-TableCollection: TypeAlias = EmbeddingBagCollection | EmbeddingCollection
-
-_SELF_MANAGED = (FusedOptimizerModule, ManagedCollisionModule, ShardedModule, SplitTableBatchedEmbeddingBagsCodegen)
-_STORAGE = {DataType.FP32: torch.float32, DataType.FP16: torch.float16, DataType.BF16: torch.bfloat16}
+_SELF_MANAGED = {
+    "torchrec.optim.fused": "FusedOptimizerModule",
+    "torchrec.modules.mc_modules": "ManagedCollisionModule",
+    "torchrec.distributed.types": "ShardedModule",
+    "fbgemm_gpu.split_table_batched_embeddings_ops_training": "SplitTableBatchedEmbeddingBagsCodegen",
+}
+_STORAGE = {"FP32": torch.float32, "FP16": torch.float16, "BF16": torch.bfloat16}
 
 
 @dataclass(frozen=True)
@@ -35,15 +33,9 @@ class Selection:
 @dataclass
 class Found:
     tables: list[ShardedTable]
-    collections: dict[TableCollection, list[ShardedTable]]
+    collections: dict[nn.Module, list[ShardedTable]]
     unfused: dict[ShardedTable, str]
     """The tables that stay ordinary parameters, each with the reason."""
-
-
-def members(collection: TableCollection) -> Iterator[tuple[BaseEmbeddingConfig, TableModule]]:
-    if isinstance(collection, EmbeddingBagCollection):
-        return ((config, collection.embedding_bags[config.name]) for config in collection.embedding_bag_configs())
-    return ((config, collection.embeddings[config.name]) for config in collection.embedding_configs())
 
 
 def is_named(table: ShardedTable, pattern: str) -> bool:
@@ -62,19 +54,16 @@ def require_known(option: str, patterns: Collection[str], tables: list[ShardedTa
 def find_tables(model: nn.Module, selection: Selection, placed: dict[nn.Module, ShardedTable]) -> Found:
     """Describe every table. ``placed`` holds, by module, those that an earlier run left sharded."""
     _refuse_self_managed(model)
-    collections = [module for module in model.modules() if isinstance(module, TableCollection)]
-    configs = {module: config for collection in collections for config, module in members(collection)}
-    tables: dict[nn.Module, ShardedTable] = {}
-    for path, module in model.named_modules():
-        if isinstance(module, TableModule):
-            tables[module] = placed.get(module) or _describe(path, module, configs.get(module))
-    found = Found(list(tables.values()), {c: [tables[m] for _, m in members(c)] for c in collections}, {})
+    described = found_in.find_tables(model)
+    tables: dict[nn.Module, ShardedTable] = {t.module: placed.get(t.module) or _describe(t) for t in described}
+    collections = [module for module in model.modules() if found_in.is_collection(module)]
+    found = Found(list(tables.values()), {c: [tables[m] for _, m in found_in.members(c)] for c in collections}, {})
     require_known("include", selection.include or (), found.tables)
     require_known("exclude", selection.exclude, found.tables)
     owners = Counter(id(p) for module in model.modules() for p in module.parameters(recurse=False))
     for table in found.tables:
         tied = owners[id(table.parameter)] > 1
-        reason = _not_selected(table, selection) or _not_fusable(table, tied, table.module in configs)
+        reason = _not_selected(table, selection) or _not_fusable(table, tied)
         if reason:
             found.unfused[table] = reason
     return found
@@ -83,7 +72,7 @@ def find_tables(model: nn.Module, selection: Selection, placed: dict[nn.Module, 
 def _refuse_self_managed(model: nn.Module) -> None:
     """These keep state outside autograd and the optimizer, which would drift apart from rank to rank."""
     for path, module in model.named_modules():
-        if isinstance(module, _SELF_MANAGED):
+        if any(is_a(module, name, module=home) for home, name in _SELF_MANAGED.items()):
             raise TypeError(
                 f"'{path}' is a {type(module).__name__}, which rec_sharded cannot keep equal to unsharded training. "
                 "Use a plain EmbeddingBagCollection or EmbeddingCollection, with ids hashed into range, and leave "
@@ -91,17 +80,18 @@ def _refuse_self_managed(model: nn.Module) -> None:
             )
 
 
-def _describe(path: str, module: TableModule, config: BaseEmbeddingConfig | None) -> ShardedTable:
+def _describe(found: found_in.FoundTable) -> ShardedTable:
+    _, path, module, config = found
     dtype = module.weight.dtype
     if config is None:
         return ShardedTable(path, f"{path}.weight", module, nn.init.normal_, dtype)
-    if config.data_type not in _STORAGE:
+    if config.data_type.name not in _STORAGE:
         raise ValueError(
             f"Table '{config.name}' has data_type {config.data_type.name}, which cannot be trained. "
             "Use FP32, FP16 or BF16, and quantize the table when you export it."
         )
-    if config.data_type != DataType.FP32:  # TorchRec's modules hold BF16 tables as fp16.
-        dtype = _STORAGE[config.data_type]
+    if config.data_type.name != "FP32":  # TorchRec's modules hold BF16 tables as fp16.
+        dtype = _STORAGE[config.data_type.name]
     return ShardedTable(config.name, f"{path}.weight", module, config.init_fn, dtype)
 
 
@@ -113,14 +103,13 @@ def _not_selected(table: ShardedTable, selection: Selection) -> str | None:
     return "under min_rows" if table.rows < selection.min_rows else None
 
 
-def _not_fusable(table: ShardedTable, tied: bool, in_collection: bool) -> str | None:
+def _not_fusable(table: ShardedTable, tied: bool) -> str | None:
     module = table.module
     own_forward = any("forward" in vars(cls) for cls in _user_classes(type(module))) or "forward" in vars(module)
     obstacles = {
         "weight tied to another layer": tied,
         "weight is not a plain parameter": not isinstance(table.parameter, nn.Parameter),
         "subclass with its own forward": own_forward,
-        "hooks on the table's module": in_collection and bool(module._forward_hooks or module._forward_pre_hooks),
         "hooks on the weight": table.ranks is None and bool(table.parameter._backward_hooks),
         "max_norm": module.max_norm is not None,
         "scale_grad_by_freq": module.scale_grad_by_freq,

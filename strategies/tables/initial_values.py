@@ -1,12 +1,13 @@
 """Values for tables on the meta device, the same on every plan and world size."""
 
-import hashlib
 from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch.utils._python_dispatch import TorchDispatchMode
+
+from lightning_rec._common.ranks import digest
 
 Initializer = Callable[[Tensor], object]
 
@@ -17,10 +18,6 @@ _RESHAPES_NOTHING = (torch.ops.aten.detach.default, torch.ops.aten.alias.default
 def chunk_rows(width: int) -> int:
     """How many rows are made or sent at a time. Changing this changes the values of every meta table."""
     return max(1, _CHUNK_ELEMENTS // width)
-
-
-def derive_seed(*parts: object) -> int:
-    return int.from_bytes(hashlib.blake2b(repr(parts).encode(), digest_size=7).digest())
 
 
 class _Recorder(TorchDispatchMode):
@@ -44,7 +41,7 @@ class InitialValues:
     def chunk(self, first_row: int) -> Tensor:
         values = torch.empty(min(chunk_rows(self._width), self._rows - first_row), self._width, device="cpu")
         with torch.random.fork_rng(devices=[]), torch.no_grad():
-            torch.default_generator.manual_seed(derive_seed(self._seed, first_row))
+            torch.default_generator.manual_seed(digest(self._seed, first_row))
             self._fill(values)
         return values
 

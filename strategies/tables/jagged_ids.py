@@ -1,8 +1,8 @@
 """The ids of one lookup, in the one form that kernels and exchanges take, and their checks."""
 
-from collections.abc import Sequence
+from collections.abc import Container, Sequence
 from itertools import accumulate, pairwise
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -102,6 +102,17 @@ class JaggedIds:
             list(accumulate((span.stop - span.start for span in spans), initial=0)),
         )
 
+    def only(self, positions: Container[int]) -> "JaggedIds":
+        """The same features and bags, with no ids in any but those at these positions."""
+        kept = torch.tensor([position in positions for position in range(self.features)], device=self.ids.device)
+        mask = kept.repeat_interleave(kept.new_tensor(self.counts, dtype=torch.int64), output_size=len(self.ids))
+        offsets = offsets_of((self.lengths() * kept[:, None]).flatten())
+        return JaggedIds(self.ids[mask], self.features, offsets, None if self.weights is None else self.weights[mask])
+
+    def copy(self) -> "JaggedIds":
+        offsets, weights = (None if tensor is None else tensor.clone() for tensor in (self._offsets, self.weights))
+        return JaggedIds(self.ids.clone(), self.features, offsets, weights, self._bounds)
+
     def tensors(self) -> list[Tensor]:
         return [tensor for tensor in (self.ids, self._offsets, self.weights) if tensor is not None]
 
@@ -116,18 +127,18 @@ class JaggedIds:
             raise ValueError(bad_lengths_message(names[int(lengths.argmin()) // self.batch]))
         if (first, last) != (0, len(self.ids)):
             raise ValueError(
-                f"The lengths of {_listed(names)} add up to {last - first} ids, starting from id number {first}, but "
+                f"The lengths of {listed(names)} add up to {last - first} ids, starting from id number {first}, but "
                 f"the batch has {len(self.ids)} ids. Check how the batch is collated."
             )
 
-    def check_ids(self, sources: Sequence[FeatureSpec]) -> None:
+    def check_ids(self, features: Sequence[FeatureSpec]) -> None:
         if not len(self.ids):
             return
         lowest, highest = torch.stack(torch.aminmax(self.ids)).tolist()
         suspects = [
-            (source, ids)
-            for source, ids in zip(sources, self.ids.split(self.counts), strict=True)
-            if len(ids) and (lowest < 0 or highest >= source.table.rows)
+            (feature, ids)
+            for feature, ids in zip(features, self.ids.split(self.counts), strict=True)
+            if len(ids) and (lowest < 0 or highest >= feature.table.rows)
         ]
         if not suspects:
             return
@@ -137,10 +148,11 @@ class JaggedIds:
                 raise IndexError(bad_id_message(name, extreme, table.name, table.rows))
 
 
-def as_ids(values: Tensor, names: Sequence[str]) -> Tensor:
+def as_ids(values: Any, names: Sequence[str]) -> Tensor:
     if values.dtype not in (torch.int64, torch.int32):
-        raise TypeError(f"The ids of {_listed(names)} are {values.dtype}. Give them as torch.int64 or torch.int32.")
-    return values.reshape(-1).long().contiguous()
+        raise TypeError(f"The ids of {listed(names)} are {values.dtype}. Give them as torch.int64 or torch.int32.")
+    ids: Tensor = values.reshape(-1).long().contiguous()
+    return ids
 
 
 def offsets_of(lengths: Tensor) -> Tensor:
@@ -149,6 +161,6 @@ def offsets_of(lengths: Tensor) -> Tensor:
     return offsets
 
 
-def _listed(names: Sequence[str]) -> str:
+def listed(names: Sequence[str]) -> str:
     shown = ", ".join(f"'{name}'" for name in names[:4])
     return f"feature {shown}" if len(names) == 1 else f"features {shown}{', ...' if len(names) > 4 else ''}"

@@ -15,13 +15,13 @@ from torch.distributed._shard.sharded_tensor import (
     TensorProperties,
 )
 
-from lightning_rec._common.ranks import Ranks
-from lightning_rec.strategies.tables.initial_values import Initializer, InitialValues, chunk_rows, derive_seed
+from lightning_rec._common.ranks import Ranks, digest
+from lightning_rec._common.tables import TableModule
+from lightning_rec._compat.torch import tensors_on
+from lightning_rec.strategies.tables.initial_values import Initializer, InitialValues, chunk_rows
 from lightning_rec.strategies.tables.placement import Placement, ShardSpec
 from lightning_rec.tbe.spec import Table
 from lightning_rec.tbe.storage import allocate
-
-TableModule = nn.Embedding | nn.EmbeddingBag
 
 _HARMLESS = frozenset(
     {"__hash__", "__len__", "dim", "element_size", "is_complex", "is_floating_point"}
@@ -38,15 +38,38 @@ class ShardParameter(nn.Parameter):
 
     @classmethod
     def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        name = func.__name__
-        is_attribute = name in ("__get__", "__set__", "__delete__")
-        if getattr(func.__self__, "__name__", "") not in _HOLD_VALUES if is_attribute else name in _HARMLESS:
+        if _only_describes(func):
             return nn.Parameter.__torch_function__(func, types, args, kwargs or {})
         leaves = torch.utils._pytree.tree_leaves((args, kwargs))
         raise direct_use_error(next(leaf.table_name for leaf in leaves if isinstance(leaf, cls)))
 
     def __repr__(self) -> str:  # type: ignore[override]
         return f"Shard of table '{self.table_name}', {tuple(self.shape)}"
+
+
+class _WatchedParameter(nn.Parameter):
+    """A whole table's weight, between a lookup that was made early and the call that it was made for."""
+
+    @classmethod
+    def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if not _only_describes(func):
+            for leaf in torch.utils._pytree.tree_leaves((args, kwargs)):
+                if type(leaf) is cls:
+                    _unwatch(leaf).writes += 1
+        with unguarded():
+            return func(*args, **kwargs or {})
+
+
+def _unwatch(parameter: Tensor) -> "ShardedTable":
+    parameter.__class__ = nn.Parameter
+    table: ShardedTable = vars(parameter).pop("_watcher")
+    return table
+
+
+def _only_describes(func: Any) -> bool:
+    if func.__name__ in ("__get__", "__set__", "__delete__"):
+        return getattr(func.__self__, "__name__", "") not in _HOLD_VALUES
+    return func.__name__ in _HARMLESS
 
 
 def unguarded() -> AbstractContextManager[None]:
@@ -78,6 +101,9 @@ class ShardedTable:
         self.placement = Placement.over("data_parallel", [0], self.rows, self.width)
         self.ranks: Ranks | None = None
         """None until the table has been placed."""
+        self.writes = 0
+        """Rises whenever anything but the fused update may have changed the values."""
+        self._watchers = 0
         self.lazy = False
         """Whether rows change only in steps that look them up. Otherwise the optimizer's rule reaches every row."""
 
@@ -87,10 +113,45 @@ class ShardedTable:
         return self.ranks is None or self.ranks.size == 1 or self.placement.replicated
 
     @property
-    def local_padding_row(self) -> int | None:
-        """The row of the shard that never gets a gradient."""
+    def padding_row(self) -> int | None:
+        """The row that never gets a gradient."""
         row = self.module.padding_idx
-        return None if row is None else row - self.local.first_row
+        return None if row is None else row % self.rows
+
+    @property
+    def local_padding_row(self) -> int | None:
+        return None if (row := self.padding_row) is None else row - self.local.first_row
+
+    def fits_kernels(self) -> bool:
+        """Whether the module, as it is now, does nothing that the kernels cannot."""
+        module = vars(self.module)
+        return module["max_norm"] is None and not module["scale_grad_by_freq"] and module.get("mode") != "max"
+
+    def watch(self) -> bool:
+        """Count any use of the parameter in `writes`, until `stop_watching`. False if a write could escape that."""
+        if not self.replicated:
+            return True
+        if type(self.parameter) is not _WatchedParameter:
+            # A tensor's version misses writes through `.data` and NumPy, so there must be no third way to the memory.
+            weight = self.local.weight
+            if type(self.parameter) is not nn.Parameter or tensors_on(weight.untyped_storage()) > 2 + weight._is_view():
+                return False
+            self.parameter.__class__, vars(self.parameter)["_watcher"] = _WatchedParameter, self
+        self._watchers += 1
+        return True
+
+    def is_in_place(self) -> bool:
+        """Whether the kernels read what the module's weight shows."""
+        if self.module._parameters.get("weight") is not self.parameter:
+            return False
+        with unguarded():
+            return not self.replicated or self.parameter.data_ptr() == self.local.weight.data_ptr()
+
+    def stop_watching(self) -> None:
+        if self.replicated:
+            self._watchers -= 1
+            if not self._watchers and type(self.parameter) is _WatchedParameter:
+                _unwatch(self.parameter)
 
     def place(self, placement: Placement, ranks: Ranks, seed: int) -> None:
         """Fill this rank's block from the table's present values, wherever they are. Collective."""
@@ -110,7 +171,7 @@ class ShardedTable:
         stays = self.ranks is not None and (self.placement, old.weight.device) == (placement, ranks.device)
         # On the CPU even a table that one rank holds gets copied, to put it on huge pages.
         fits = stays or (ranks.size == 1 and old.weight.is_cuda)
-        seed = old.seed if stays else derive_seed(seed, self.path)
+        seed = old.seed if stays else digest(seed, self.path)
         read, before = self._reader(ranks, seed), (self.placement, self.ranks, old)
         shape = torch.empty((), dtype=self.dtype, device=ranks.device).expand(shard.rows, shard.width)
         new = Table(self.name, shape, seed, shard.first_row, shard.first_column)
@@ -152,7 +213,7 @@ class ShardedTable:
             # As DDP does for dense layers, since ranks may have been seeded differently.
             chunk = old.weight[start : start + step].to(ranks.device).contiguous()
             if ranks.size > 1:
-                dist.broadcast(chunk, src=0)
+                dist.broadcast(chunk, 0, ranks.group)
             return chunk
 
         def from_shards(start: int) -> Tensor:
@@ -160,8 +221,7 @@ class ShardedTable:
             rows = old.weight[max(start - old.first_row, 0) : max(start + step - old.first_row, 0)]
             top = max(old.first_row - start, 0)
             chunk[top : top + len(rows), old.first_column : old.first_column + rows.shape[1]] = rows
-            dist.all_reduce(chunk)
-            return chunk
+            return ranks.sum(chunk)
 
         if old.weight.is_meta:
             values = InitialValues(self.name, self.rows, self.width, self.initializer, seed)

@@ -19,7 +19,8 @@ import cloudpickle
 import torch
 
 _context = multiprocessing.get_context("forkserver")
-_context.set_forkserver_preload(["lightning_rec.strategies", "torch.distributed.checkpoint", "pytest", __name__])
+_OURS = ["strategies", "strategies.planner.search", "strategies.exchange.torchrec_sharding", "callbacks"]
+_context.set_forkserver_preload([*(f"lightning_rec.{name}" for name in _OURS), "pytest", __name__])
 
 
 @dataclass
@@ -54,7 +55,7 @@ def _serve(place, connection):
             function, args, kwargs = cloudpickle.loads(job)
             result = function(*args, **kwargs)
         except BaseException as error:
-            result = Failure(type(error).__name__, str(error), traceback.format_exc(limit=-6))
+            result = Failure(type(error).__name__, str(error), traceback.format_exc(limit=-12))
         connection.send_bytes(cloudpickle.dumps(result))
 
 

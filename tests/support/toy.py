@@ -200,7 +200,11 @@ def fit(make_model, world=1, nodes=1, batches=make_batches, **options):
 def assert_same(actual, expected, tolerance=1e-5):
     assert list(actual) == list(expected)
     for name in expected:
-        error = (actual[name].double() - expected[name].double()).abs().max()
+        ours, theirs = actual[name], expected[name]
+        assert ours.shape == theirs.shape, f"{name} has shape {tuple(ours.shape)}, not {tuple(theirs.shape)}"
+        # A float64 reference stands for any type.
+        assert theirs.dtype in (ours.dtype, torch.float64), f"{name} is {ours.dtype}, not {theirs.dtype}"
+        error = (ours.double() - theirs.double()).abs().max() if ours.numel() else 0
         assert error <= tolerance, f"{name} is off by {error:.2e}"
 
 

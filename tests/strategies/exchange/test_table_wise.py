@@ -7,7 +7,7 @@ import torch
 import torch.distributed as dist
 from torch import nn
 
-from lightning_rec.strategies.lookup.keyed_tensor import keyed_tensor
+from lightning_rec.strategies.lookup.collections import keyed_tensor
 from tests.support import ranks
 from tests.support.toy import USES, Reference, Wide, assert_same, fit, global_batches, make_batches
 

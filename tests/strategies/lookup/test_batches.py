@@ -16,6 +16,7 @@ from tests.support.toy import (
     assert_same,
     fit,
     global_batches,
+    make_batch,
     make_batches,
     make_trainer,
     this_rank,
@@ -116,11 +117,32 @@ def test_batches_with_no_ids_at_all_train_the_dense_layers_alone(ours):
         assert_same(actual, expected)
 
 
-def test_a_lookup_that_only_one_rank_changes_is_an_error_and_not_a_hang():
+def test_a_lookup_that_only_one_rank_changes_is_served():
+    def halved(batch):
+        return rebuilt(batch, values=lambda ids: ids // 2)
+
     class Diverging(Toy):
         def training_step(self, batch, batch_idx):
-            return self.loss(rebuilt(batch) if batch_idx == 3 and self.global_rank == 1 else batch)
+            return self.loss(halved(batch) if batch_idx == 3 and self.global_rank == 1 else batch)
 
-    first, second = ranks.outcomes(lambda: fit(Diverging, 2, strategy={"sharding": "row_wise"}), time_limit=60)
-    assert isinstance(first, ranks.Failure)
-    assert "The ranks are out of step" in second.message
+    def seen(rank):
+        return [halved(batch) if (step, rank) == (3, 1) else batch for step, batch in enumerate(make_batches(rank))]
+
+    for actual in ranks.run(lambda: fit(Diverging, 2, strategy={"sharding": "row_wise"})):
+        assert_same(actual, Reference(Toy()).train(global_batches(2, seen)))
+
+
+@pytest.mark.parametrize("sharding", ["row_wise", MIXED], ids=["row_wise", "mixed"])
+def test_a_rank_may_have_a_batch_with_no_samples(sharding):
+    class Summing(Toy):
+        def loss(self, batch):
+            return (self(batch.features) - batch.labels).square().sum() / 6
+
+    def batches(rank):
+        return Loader(make_batch(10 * step + rank, size=0 if (step, rank) == (2, 1) else 3) for step in range(4))
+
+    reference = Reference(Summing())
+    reference.model.loss = lambda batch: Summing.loss(reference.model, batch) / 2
+    expected = reference.train(global_batches(2, batches))
+    for actual in ranks.run(lambda: fit(Summing, 2, batches=batches, strategy={"sharding": sharding})):
+        assert_same(actual, expected)

@@ -1,27 +1,18 @@
-"""The result of a pooled collection, which spares backward a copy of all embeddings."""
+"""Splits embeddings into features, and joins their gradients again without a copy where it can."""
 
 from collections.abc import Sequence
-from functools import partial
 from itertools import accumulate
 from typing import Any
 
 import torch
 from torch import Tensor
-from torchrec import KeyedTensor
 
 
-def keyed_tensor(keys: list[str], widths: list[int], values: Tensor) -> KeyedTensor:
-    """Many models, TorchRec's DLRM among them, take ``to_dict()`` and concatenate the features again."""
-    result = KeyedTensor(keys, widths, values)
-    if values.requires_grad:
-        # Not in a subclass, which torch's pytrees would take for a leaf.
-        result.to_dict = partial(_to_dict, keys, widths, values)
-    return result
-
-
-def _to_dict(keys: list[str], widths: list[int], values: Tensor) -> dict[str, Tensor]:
-    parts = values.split(widths, dim=1) if torch.compiler.is_compiling() else _Columns.apply(values, widths)
-    return dict(zip(keys, parts, strict=True))
+def split_columns(values: Tensor, widths: list[int]) -> Sequence[Tensor]:
+    parts: Sequence[Tensor] = (
+        values.split(widths, 1) if torch.compiler.is_compiling() else _Columns.apply(values, widths)
+    )
+    return parts
 
 
 class _Columns(torch.autograd.Function):
@@ -31,10 +22,10 @@ class _Columns(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor, None]:
-        return _side_by_side(grads), None
+        return side_by_side(grads), None
 
 
-def _side_by_side(parts: Sequence[Tensor]) -> Tensor:
+def side_by_side(parts: Sequence[Tensor]) -> Tensor:
     """``torch.cat(parts, dim=1)``, as a view where they already lie so, as the gradients of a ``cat`` do."""
     first = parts[0]
     storage, strides, start = first.untyped_storage(), first.stride(), first.storage_offset()
