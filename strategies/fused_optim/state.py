@@ -11,7 +11,7 @@ from torch.optim import Optimizer
 from lightning_rec.strategies.fused_optim.rules import STATE_NAMES, Group
 from lightning_rec.strategies.tables.table import ShardedTable
 from lightning_rec.tbe.backends.protocol import Backend
-from lightning_rec.tbe.idle import IdleRows, needs_sweep
+from lightning_rec.tbe.idle import IdleRows
 from lightning_rec.tbe.spec import Idle, Rule, Step
 from lightning_rec.tbe.storage import allocate
 
@@ -31,7 +31,7 @@ class TableState:
     def __init__(self, optimizer: Optimizer, table: ShardedTable, backend: Backend) -> None:
         self._optimizer, self._table, self._backend = optimizer, table, backend
         self._adopted: dict[str, Tensor] = {}
-        self._idle_rows: IdleRows | None = None
+        self.idle_rows: IdleRows | None = None
 
     def tensors(self, group: Group, rule: Rule) -> tuple[Tensor, ...]:
         """Makes those that are missing, and takes in those that someone else put there. Rows at rest may lag."""
@@ -39,14 +39,14 @@ class TableState:
         if not isinstance(dict.get(state, "step"), Tensor):
             taken, is_sparse_adam = steps_taken(state), isinstance(self._optimizer, torch.optim.SparseAdam)
             state["step"] = taken if is_sparse_adam else torch.tensor(float(taken))
-        tensors = []
+        tensors: tuple[Tensor, ...] = ()
         for index, name in enumerate(STATE_NAMES[rule]):
             given = dict.get(state, name)
             if given is None or given is not self._adopted.get(name):
                 self.settle()
                 given = state[name] = self._adopted[name] = self._adopt(group, rule, index, given)
-            tensors.append(given)
-        return tuple(tensors)
+            tensors += (given,)
+        return tensors
 
     def _adopt(self, group: Group, rule: Rule, index: int, given: Tensor | None) -> Tensor:
         table, weight = self._table, self._table.local.weight
@@ -69,33 +69,30 @@ class TableState:
             tensor = allocate(shape, torch.float32, weight.device)
         if given is None:
             return tensor.fill_(group.get("initial_accumulator_value", 0.0))
-        given = given.to_dense() if given.is_sparse else given
+        if type(given) is Tensor:
+            given = given.to_dense()
         return tensor.copy_(given if given.shape == shape and type(given) is Tensor else table.local_part(given))
 
-    def idle(self, step: Step) -> Idle | None:
-        """What this step must know of the rows that it leaves out, or None if they stay as they are."""
+    def idle(self, step: Step) -> Idle:
+        """Count a step that sweeps, and say which rows."""
         table = self._table
-        if table.lazy or not needs_sweep(step.rule, step.coefficients):
-            if self._idle_rows is not None:
-                self.stop_sweeping()
-            return None
-        if self._idle_rows is None:
+        if self.idle_rows is None:
             # Replicas must keep the same bits, even if only one rank reads their state.
             has_replicas = table.placement.replicated and len(table.placement.shards) > 1
-            self._idle_rows = IdleRows(table.local.weight, may_rest=not has_replicas)
+            self.idle_rows = IdleRows(table.local.weight, may_rest=not has_replicas)
         states = self._optimizer.state
         if type(states[table.parameter]) is not _SettledOnUse:
             states[table.parameter] = _SettledOnUse(states[table.parameter], self.settle)
-        return self._idle_rows.advance(step)
+        return self.idle_rows.advance(step)
 
     def settle(self) -> None:
         """Give every row the state that torch would have."""
-        if self._idle_rows is not None:
-            self._idle_rows.settle()
+        if self.idle_rows is not None:
+            self.idle_rows.settle()
 
     def stop_sweeping(self) -> None:
         self.settle()
-        self._idle_rows, states = None, self._optimizer.state
+        self.idle_rows, states = None, self._optimizer.state
         if type(states.get(self._table.parameter)) is _SettledOnUse:
             states[self._table.parameter] = dict(states[self._table.parameter])
 

@@ -15,6 +15,7 @@ from lightning_rec.strategies.fused_optim.state import TableState, steps_taken, 
 from lightning_rec.strategies.fused_optim.sweep_meter import SweepMeter
 from lightning_rec.strategies.tables.kernels import Kernels
 from lightning_rec.strategies.tables.table import ShardedTable, unguarded
+from lightning_rec.tbe.idle import needs_sweep
 from lightning_rec.tbe.spec import Gradient, Rule, Step
 
 __all__ = ["FusedUpdates", "steps_taken", "uses"]
@@ -189,27 +190,31 @@ class FusedUpdates:
         if obstacle := no_fused_form(optimizer, group):
             raise _unplanned(tables[0], obstacle)
         lazy_if_sparse = [only_lazy(optimizer, group, sparse) for sparse in (False, True)]
-        shared: dict[tuple[int, bool, bool], Step] = {}
-        steps, counts = [], []
-        for table in tables:
+        has_momentum, entries = bool(group.get("momentum")), [optimizer.state[table.parameter] for table in tables]
+        shared: dict[tuple[int, bool, bool], tuple[Step, bool]] = {}
+        steps = []
+        for table, entry in zip(tables, entries, strict=True):
             table.follow_parameter()
             table.lazy = table in self._lazy or lazy_if_sparse[table.module.sparse]
-            entry, state = optimizer.state[table.parameter], self._state(optimizer, table)
-            key = steps_taken(entry) + 1, table.lazy, dict.get(entry, "momentum_buffer") is None
+            key = steps_taken(entry) + 1, table.lazy, has_momentum and dict.get(entry, "momentum_buffer") is None
             if key not in shared:
-                shared[key] = fused_step(optimizer, group, *key)
-            rule, coefficients, _, number, _ = shared[key]
-            if rule is Rule.ROW_WISE_ADAGRAD and table.placement.splits_columns:
+                step = fused_step(optimizer, group, *key)
+                shared[key] = step, not table.lazy and needs_sweep(step.rule, step.coefficients)
+            step, sweeps = shared[key]
+            if step.rule is Rule.ROW_WISE_ADAGRAD and table.placement.splits_columns:
                 raise _unplanned(table, "row-wise Adagrad on a column-wise table")
-            step = Step(rule, coefficients, state.tensors(group, rule), number)
-            idle = state.idle(step)
-            steps.append(step._replace(idle=idle) if idle else step)
-            counts.append(entry["step"])
+            state = self._state(optimizer, table)
+            step = Step(step.rule, step.coefficients, state.tensors(group, step.rule), step.number)
+            if sweeps:
+                step = step._replace(idle=state.idle(step))
+            elif state.idle_rows:
+                state.stop_sweeping()
+            steps.append(step)
         if isinstance(optimizer, torch.optim.SparseAdam):
-            for table in tables:
-                optimizer.state[table.parameter]["step"] += 1
+            for entry in entries:
+                entry["step"] += 1
         else:
-            torch._foreach_add_(counts, 1)
+            torch._foreach_add_([entry["step"] for entry in entries], 1)
         return steps
 
 

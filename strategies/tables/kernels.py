@@ -49,7 +49,8 @@ class Kernels:
         for gradient, step in updates:
             if gradient.lookups:
                 owner = self._owners[gradient.table]
-                calls[owner if owner.supports(gradient.table, step) else self.native].append((gradient, step))
+                supported = owner is self.native or owner.supports(gradient.table, step)
+                calls[owner if supported else self.native].append((gradient, step))
         for kernel, call in calls.items():
             kernel.update(call)
 

@@ -89,12 +89,13 @@ class NativeKernel:
 
 
 def _step_arguments(call: Sequence[tuple[Gradient, Step]]) -> tuple[object, ...]:
+    rounds = call[0][0].table.weight.dtype is not torch.float32
     return (
         [gradient.table.weight for gradient, _ in call],
         [state for _, step in call for state in step.state],
         call[0][1].rule,
         [value for gradient, step in call for value in (*step.coefficients, gradient.clip)],
-        [value for gradient, step in call for value in _noise(gradient, step)],
+        [value for gradient, step in call for value in _noise(gradient, step)] if rounds else [0, 0, 0] * len(call),
     )
 
 
