@@ -4,6 +4,7 @@ from collections.abc import Mapping, Sequence
 from contextlib import AbstractContextManager, ExitStack
 from dataclasses import dataclass
 from typing import Any
+from weakref import WeakSet
 
 import torch
 from lightning.pytorch.utilities import rank_zero_warn
@@ -21,6 +22,9 @@ from lightning_rec.strategies.planner.choices import Choices, PlanEntry
 from lightning_rec.strategies.tables.discovery import Selection, find_tables
 from lightning_rec.strategies.tables.kernels import Kernels
 from lightning_rec.strategies.tables.table import ShardedTable
+
+_went_on_lazily = WeakSet[nn.Module]()
+"""Tables whose last fit took the lazy rule from a checkpoint. A later ``test()`` may save that fit's optimizer."""
 
 
 @dataclass(frozen=True)
@@ -75,7 +79,9 @@ class ShardedModel:
         self._plan = self._choices.make(optimizers, held_optimizers(self._model) if optimizers else [])
         self._lazy = set(filter(self._choices.asks_for_lazy, self.fused))
         for table, entry in self._plan.items():
-            table.lazy = entry.lazy
+            if optimizers:
+                _went_on_lazily.discard(table.module)
+            table.lazy = entry.lazy or table.module in _went_on_lazily
         return list(self._plan.values())
 
     def place_unfused(self) -> bool:
@@ -141,6 +147,7 @@ class ShardedModel:
         self._lazy.update(stay_lazy)
         for table in stay_lazy:
             table.lazy = True
+            _went_on_lazily.add(table.module)
         if names := ", ".join(repr(table.name) for table in stay_lazy if self._plan[table].rule_matters):
             rank_zero_warn(
                 f"The checkpoint was trained with lazy updates of {names}, so this run goes on lazily: their rows "

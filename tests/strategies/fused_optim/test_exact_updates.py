@@ -163,9 +163,13 @@ def test_a_lazy_checkpoint_resumes_lazily_and_says_so(tmp_path, recorded):
     if not recorded:
         del checkpoint[KEY]["rules"]
         torch.save(checkpoint, path)
+    model, trainer = make_model(), make_trainer(max_epochs=2)
     with pytest.warns(UserWarning, match="lazy updates of 'users', 'items', so this run goes on lazily"):
-        actual = train(make_model, 10, first=10, resume=path, save=tmp_path / "next.ckpt")
-    assert_same(actual[0], train(make_model, 20, strategy=lazy)[0], tolerance=0)
+        trainer.fit(model, batches(10, first=10), ckpt_path=path)
+    assert_same(weights(model), train(make_model, 20, strategy=lazy)[0], tolerance=0)
+    model.predict_step = lambda batch: model.items(batch[1])
+    trainer.predict(model, batches(1))
+    trainer.save_checkpoint(tmp_path / "next.ckpt")
     assert torch.load(tmp_path / "next.ckpt")[KEY]["rules"]["items.weight"] == "lazy"
 
 
