@@ -1,10 +1,10 @@
-"""Lets the reference model draw the random numbers that the run is about to draw."""
+"""Finds the user's own random generators, so that the reference model draws what the run is about to draw."""
 
 import gc
 import random
 import sys
 from collections.abc import Iterable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from functools import partial
 from types import BuiltinMethodType, CellType, CodeType, FunctionType, MethodType, ModuleType
 from typing import Any
@@ -22,38 +22,18 @@ _LIBRARIES = sys.stdlib_module_names | {
 _MOST_ITEMS = 1000
 
 
-class RandomState:
-    """The global generators of Python, NumPy and torch, and the given ones, as they were when this was made."""
-
-    def __init__(self, device: torch.device, others: Sequence[Any] = ()) -> None:
-        self._device = device
-        self._states = [(each, _state(each)) for each in (random, np.random, *others)]
-        self._cpu = torch.get_rng_state()
-        self._accelerator = None if device.type == "cpu" else torch.get_device_module(device).get_rng_state(device)
-
-    def torch_matches(self, other: "RandomState") -> bool:
-        pairs = (self._cpu, other._cpu), (self._accelerator, other._accelerator)
-        return all(ours is None or theirs is None or torch.equal(ours, theirs) for ours, theirs in pairs)
-
-    @contextmanager
-    def restored_after(self) -> Iterator[None]:
-        try:
-            yield
-        finally:
-            for generator, state in self._states:
-                if isinstance(generator, np.random.Generator):
-                    generator.bit_generator.state = state
-                else:
-                    (getattr(generator, "setstate", None) or generator.set_state)(state)
-            torch.set_rng_state(self._cpu)
-            if self._accelerator is not None:
-                torch.get_device_module(self._device).set_rng_state(self._accelerator, self._device)
-
-
-def _state(generator: Any) -> Any:
-    if isinstance(generator, np.random.Generator):
-        return generator.bit_generator.state
-    return (getattr(generator, "getstate", None) or generator.get_state)()
+@contextmanager
+def wound_back(generators: Sequence[Any]) -> Iterator[None]:
+    """After the block, the generators go on as if it had drawn nothing."""
+    with ExitStack() as undo:
+        for generator in generators:
+            if isinstance(generator, np.random.Generator):
+                undo.callback(setattr, generator.bit_generator, "state", generator.bit_generator.state)
+            elif isinstance(generator, random.Random):
+                undo.callback(generator.setstate, generator.getstate())
+            else:
+                undo.callback(generator.set_state, generator.get_state())
+        yield
 
 
 def generators_in_reach(roots: Iterable[Any]) -> list[Any]:

@@ -18,9 +18,10 @@ from torch.nn.modules.module import register_module_forward_pre_hook
 from torch.nn.parameter import is_lazy
 from torchmetrics import Metric, MetricCollection
 
+from lightning_rec._common.random_state import RandomState
 from lightning_rec._common.ranks import Ranks
 from lightning_rec.callbacks._baseline.copying import copy_of, copy_of_parameter, plain_copy
-from lightning_rec.callbacks._baseline.generators import RandomState, generators_in_reach
+from lightning_rec.callbacks._baseline.generators import generators_in_reach, wound_back
 from lightning_rec.callbacks._baseline.tables import RowTable, WithheldWeight, serve_rows
 
 Outputs = dict[str, list[Tensor]]
@@ -127,7 +128,8 @@ class ReferenceModel:
                 )
 
         with (
-            RandomState(self.ranks.device, self._generators).restored_after(),
+            RandomState(self.ranks.device).replayed(),
+            wound_back(self._generators),
             torch.compiler.set_stance("force_eager"),
             register_module_forward_pre_hook(refuse),
         ):

@@ -9,9 +9,9 @@ import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
+from lightning_rec._common.random_state import RandomState
 from lightning_rec.callbacks._baseline import record
 from lightning_rec.callbacks._baseline.checks import Check, Tolerances, allowance, check_outputs, check_slot, worst
-from lightning_rec.callbacks._baseline.generators import RandomState
 from lightning_rec.callbacks._baseline.prediction import Expected, Prediction, Slot
 from lightning_rec.callbacks._baseline.reference import ReferenceModel, Stopwatch, outputs_of, overrides, watching
 from lightning_rec.callbacks._baseline.report import BATCH, StepResult
@@ -42,7 +42,7 @@ class ComparedStep:
         with watching(model, not compiled) as outputs:
             returned = run(*args)
         with self.stopwatch.switched(False):
-            self._draws_alike &= drawn.torch_matches(RandomState(reference.ranks.device))
+            self._draws_alike &= drawn.matches(RandomState(reference.ranks.device))
             actual = outputs | outputs_of(returned, model)
             if model.global_rank:  # DDP has replaced this rank's buffers by the first rank's.
                 expected = {name: value for name, value in expected.items() if not name.startswith("buffer ")}
