@@ -56,7 +56,7 @@ def through_numpy(model, ids):
 
 
 def outside_the_graph(model, ids):
-    torch.compiler.disable(lambda: ids.fill_(7))()
+    torch.compiler.disable(lambda: ids.numpy().fill(7))()
 
 
 def assigned(model, ids):
@@ -77,7 +77,7 @@ def evaluated(model, ids):
         return (model.user(ids[:, 1]).sum(1) > 0).long()
 
 
-ACTIONS = [other_column, in_place, through_numpy, outside_the_graph, assigned, frozen, clamped, evaluated]
+ACTIONS = [other_column, in_place, through_data, through_numpy, outside_the_graph, assigned, frozen, clamped, evaluated]
 
 
 @pytest.mark.parametrize("action", ACTIONS, ids=lambda action: action.__name__)
