@@ -48,18 +48,20 @@ def test_thirty_steps_agree_with_eager_ones_on_few_graphs_and_prefetched_lookups
 
     def both():
         torch.compiler.reset()
-        backend, original = Counting(), Dispatcher._look_up
+        backend, original = Counting(), Dispatcher._prepare
         callback = CompileModel(backend, fullgraph=True, input_transformer=transform if world == 2 else None)
-        with mock.patch.object(Dispatcher, "_look_up", autospec=True, side_effect=original) as on_the_spot:
-            assert_same(train(callbacks=[callback]), train())
-        return len(backend.graphs), backend.runs, backend.calls("linear"), on_the_spot.call_count
+        with mock.patch.object(Dispatcher, "_prepare", autospec=True, side_effect=original) as on_the_spot:
+            eager, eager_count = train(), on_the_spot.call_count
+            assert_same(train(callbacks=[callback]), eager)
+        return len(backend.graphs), backend.runs, backend.calls("linear"), eager_count, on_the_spot.call_count
 
-    for graphs, runs, has_dense_layers, lookups_on_the_spot in ranks.run(both, world=world):
+    for graphs, runs, has_dense_layers, eager_count, total_count in ranks.run(both, world=world):
         assert graphs <= most_graphs
         assert runs >= 27
         assert has_dense_layers
-        # Three in the first step of each fit, from which the pipeline learns.
-        assert lookups_on_the_spot == (6 if isinstance(strategy, dict) else 0)
+        # The lookups that the pipeline has not prepared. One rank prepares only those that it can join.
+        assert total_count - eager_count == eager_count
+        assert eager_count == 3 or world == 1 or strategy == "ddp"
 
 
 def test_a_model_that_takes_its_embeddings_as_a_dict_compiles_without_a_break_there():
