@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 from torch._dynamo.comptime import ComptimeContext
 from torch._dynamo.variables.misc import RandomVariable
+from torch._dynamo.variables.optimizer import OptimizerVariable
 from torch._dynamo.variables.tensor import TensorVariable
 from torch._subclasses import meta_utils
 
@@ -34,6 +35,8 @@ def configured(config: Mapping[str, Any], fullgraph: bool) -> Iterator[None]:
         torch._dynamo.error_on_graph_break(fullgraph),
         patch.object(RandomVariable, "call_method", _break_at_a_draw),
         patch.object(TensorVariable, "call_method", _break_at_a_computed_flag),
+        # A step that reads or sets a learning rate would otherwise leave its optimizer with `capturable=True`.
+        patch.object(OptimizerVariable, "_set_capturable", lambda *_: None),
         patch.object(meta_utils, "safe_grad", _stored_grad),
     ):
         yield

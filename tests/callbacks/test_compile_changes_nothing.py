@@ -32,11 +32,12 @@ class Changing(Plain):
 
     def embed(self, batch):
         ids = batch["ids"]
-        history = self.history(batch["history"], batch["offsets"])
+        # The pipeline joins this lookup with the next.
+        user = self.user(batch["offsets"])
         chosen = self.action(self, ids) if self.late else None
         rows = self.item(ids[:, 1] if chosen is None else chosen)
         rows *= 2
-        return torch.cat([history, rows, history], dim=1)
+        return torch.cat([user, rows, user], dim=1)
 
 
 def other_column(model, ids):
@@ -186,8 +187,27 @@ class Drawing(Plain):
         self.logged.append([random.random(), np.random.rand(), self.generators[0].random(), float(torch.rand(1))])
 
 
-@pytest.mark.parametrize("model_type", [Logging, Drawing])
-def test_logs_and_random_numbers_are_those_of_the_eager_run(model_type):
+class Scheduling(Plain):
+    def __init__(self):
+        super().__init__()
+        self.logged = []
+
+    def configure_optimizers(self):
+        optimizer = torch.optim.Adam(self.parameters(), eps=1e-3)
+        return [optimizer], [torch.optim.lr_scheduler.ExponentialLR(optimizer, 0.5)]
+
+    def training_step(self, batch, batch_idx):
+        self.optimizers().param_groups[0]["lr"] += 0.01
+        self.lr_schedulers().step()
+        return super().training_step(batch, batch_idx)
+
+    def on_train_batch_end(self, *args):
+        group = self.trainer.optimizers[0].param_groups[0]
+        self.logged.append([group["lr"], group["capturable"]])
+
+
+@pytest.mark.parametrize("model_type", [Logging, Drawing, Scheduling])
+def test_logs_random_numbers_and_rates_are_those_of_the_eager_run(model_type):
     def train(*callbacks):
         model = model_type()
         make_trainer(callbacks=list(callbacks), max_steps=4).fit(model, plain_batches(0))
