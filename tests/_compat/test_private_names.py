@@ -33,6 +33,7 @@ USED_BY = {
     "_backward_hooks": "torch:Tensor.register_hook",
     "_compiled_call_impl": "torch.nn:Module._wrapped_call_impl",
     "_ddp_params_and_buffers_to_ignore": "torch.nn.parallel.distributed lightning.pytorch.overrides.distributed",
+    "_dynamo_source": "torch._functorch._aot_autograd.frontend_utils",
     "_in_backward_optimizers": "torch.distributed.optim.apply_optimizer_in_backward",
     "_optimizer_kwargs": "torch.distributed.optim.apply_optimizer_in_backward",
     "_parameters": "torch.nn:Module.__getattr__",
@@ -40,6 +41,8 @@ USED_BY = {
     "_torchdynamo_orig_callable": "torch._dynamo.eval_frame",
     "_computed": f"{CONNECTORS}.logger_connector.result:_ResultCollection",
     "_configure_launcher": f"{CONNECTORS}.accelerator_connector",
+    "_instantiator": "lightning.pytorch.core.mixins.hparams_mixin lightning.pytorch.core.saving",
+    "_log_model": "lightning.pytorch.loggers:WandbLogger lightning.pytorch.loggers:MLFlowLogger",
     "_on_before_batch_transfer": "lightning.pytorch.loops:_TrainingEpochLoop.advance",
     "_CROSS_PG": "torchrec.distributed.comm",
     "_INTRA_PG": "torchrec.distributed.comm",
@@ -84,6 +87,7 @@ RELIED_ON = {
         "batch_size = self.batch_size",
         "result_metric.has_reset",
     ],
+    "lightning.pytorch.callbacks:ModelCheckpoint": ["self._last_global_step_saved =", "self._last_checkpoint_saved ="],
     "lightning.pytorch.trainer.call:_call_strategy_hook": ["pl_module._current_fx_name = hook_name"],
     "lightning.pytorch:LightningModule._on_before_batch_transfer": ["'on_before_batch_transfer'"],
 }
@@ -113,10 +117,11 @@ def last_name(node):
 
 
 def spelled(tree):
-    """The names in strings, as in ``vars(x)["name"]`` and ``getattr(x, "name", None)``."""
+    """The names in strings, as in ``vars(x)["name"]``, ``getattr(x, "name", None)`` and ``"name" in x``."""
     by_name = ("getattr", "hasattr", "setattr", "get", "pop", "setdefault")
     calls = [call for call in nodes(tree, ast.Call) if last_name(call.func) in by_name]
     keys = [*(node.slice for node in nodes(tree, ast.Subscript)), *(value for call in calls for value in call.args)]
+    keys += [test.left for test in nodes(tree, ast.Compare) if isinstance(test.ops[0], ast.In | ast.NotIn)]
     return {key.value for key in keys if isinstance(key, ast.Constant) and isinstance(key.value, str)}
 
 
