@@ -16,13 +16,17 @@ def require_type(values: Sequence[object], expected: type, name: str) -> None:
 
 
 def converted(tensor: Tensor, dtype: torch.dtype, name: str) -> Tensor:
-    """``tensor`` on the CPU as ``dtype``, unless that changes an integer."""
+    """``tensor`` on the CPU as ``dtype``, unless an integer type cannot hold a value, or a float type would overflow."""
     if tensor.dtype == dtype:
         return tensor.cpu()
     if tensor.is_complex() or (tensor.is_floating_point() and not dtype.is_floating_point):
         raise TypeError(f"'{name}' is {dtype_name(tensor.dtype)}, but the model takes {dtype_name(dtype)}.")
     result = tensor.to("cpu", dtype)
-    if not dtype.is_floating_point and not torch.equal(result.to(tensor), tensor):
+    if dtype.is_floating_point:
+        fits = torch.equal(result.isinf(), tensor.isinf().cpu())
+    else:
+        fits = torch.equal(result.to(tensor), tensor)
+    if not fits:
         raise ValueError(f"'{name}' has values that do not fit {dtype_name(dtype)}, which the model takes.")
     return result
 

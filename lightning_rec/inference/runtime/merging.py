@@ -60,7 +60,9 @@ class Merger:
             else:
                 # One is enough, since tensors whose other sizes differ cannot be joined.
                 _checked_shape(item, values[0])
-                tensors[item.name], sizes = join(values, item.name)
+                checks.require_type(values, Tensor, item.name)
+                tensors[item.name] = join(values, DTYPES[item.dtypes[item.name]], item.name)
+                sizes = Extents.of([value.shape[0] for value in values])
                 if item.role != "entries":
                     samples[item.name] = Extents.of([n - 1 for n in sizes.each]) if item.include_last_offset else sizes
                 elif ids.setdefault(item.run or "", sizes).each != sizes.each:
@@ -153,14 +155,14 @@ def _collect_features(
     # One is enough, since tensors of different ranks cannot be joined.
     if lengths[0].dim() != 1 or values[0].dim() != 1:
         raise ValueError(f"The values and lengths of '{item.name}' must each have one dimension.")
-    tensors[f"{item.name}.lengths"], bags = join(lengths, item.name)
-    tensors[f"{item.name}.values"], ids = join(values, item.name)
-    if item.weighted:
-        tensors[f"{item.name}.weights"], _ = join([_weights(item, one) for one in features], item.name)
+    parts = [lengths, values, [_weights(item, one) for one in features] if item.weighted else []]
+    for (name, dtype), part in zip(item.dtypes.items(), parts, strict=False):
+        tensors[name] = join(part, DTYPES[dtype], name)
+    bags, ids = list(map(Tensor.numel, lengths)), Extents.of(list(map(Tensor.numel, values)))
     count = len(item.keys)
-    for number in set(bags.each):
+    for number in set(bags):
         _check_bags_per_key(item, number, count)
-    return Extents.of([number // count for number in bags.each]), ids
+    return Extents.of([number // count for number in bags]), ids
 
 
 def _check_bags_per_key(item: Input, bags: int, keys: int) -> None:
@@ -201,22 +203,12 @@ def _join(builder: GraphBuilder, item: Input) -> dict[str, Value]:
     sample_starts = builder.input(f"{item.name} sample starts")
     id_starts = builder.input(f"{item.name} id starts")
     if item.role == "features":
-        return _join_features(builder, item, joined, sample_starts, id_starts)
+        parts = builder.call(by_feature, item.name, len(item.keys), sample_starts, id_starts, *joined.values())
+        return {name: parts[index] for index, name in enumerate(joined)}
     if item.role == "offsets":
         return {item.name: _join_offsets(builder, item, joined[item.name], sample_starts, id_starts)}
     builder.call(checks.checked_offsets, joined[item.name], sample_starts, id_starts, item.name)
     return joined
-
-
-def _join_features(
-    builder: GraphBuilder, item: Input, joined: dict[str, Value], sample_starts: Value, id_starts: Value
-) -> dict[str, Value]:
-    keys, lengths = len(item.keys), joined.pop(f"{item.name}.lengths")
-    pairs = {
-        name: builder.call(by_feature, item.name, keys, sample_starts, id_starts, lengths, values)
-        for name, values in joined.items()
-    }
-    return {f"{item.name}.lengths": next(iter(pairs.values()))[0]} | {name: pairs[name][1] for name in joined}
 
 
 def _join_offsets(builder: GraphBuilder, item: Input, local: Value, sample_starts: Value, id_starts: Value) -> Value:

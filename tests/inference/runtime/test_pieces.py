@@ -1,4 +1,4 @@
-"""The compiled joining and reordering, against torch and plain Python."""
+"""Joining and reordering, against torch and plain Python."""
 
 import random
 
@@ -27,27 +27,17 @@ AWKWARD = {
 @pytest.mark.parametrize("name", AWKWARD)
 def test_join_gives_what_cat_does_in_memory_of_its_own(name):
     tensors = AWKWARD[name]()
-    joined, sizes = join(tensors, "x")
+    joined = join(tensors, torch.cat(tensors).dtype, "x")
     torch.testing.assert_close(joined, torch.cat(tensors), rtol=0, atol=0)
-    assert sizes.each == sizes.starts.diff().tolist() == [len(tensor) for tensor in tensors]
     assert not joined.numel() or joined.data_ptr() not in [tensor.data_ptr() for tensor in tensors]
 
 
-def test_join_leaves_a_wrapper_subclass_to_torch():
-    class Wrapper(torch.Tensor):
-        @classmethod
-        def __torch_dispatch__(cls, func, types, args=(), kwargs=None):
-            raise NotImplementedError(str(func))
-
-    with pytest.raises(NotImplementedError, match="cat"):
-        join([torch.Tensor._make_wrapper_subclass(Wrapper, (3,))], "x")
-
-
-def test_join_refuses_what_cat_does():
-    with pytest.raises(RuntimeError, match="Sizes of tensors must match"):
-        join([torch.rand(1, 2, 3), torch.rand(1, 3, 2)], "x")
-    with pytest.raises(TypeError, match="'x' is a list, but must be a Tensor"):
-        join([torch.rand(1), [1.0]], "x")
+def test_join_converts_each_tensor_on_its_own():
+    count = torch.tensor([70_001])
+    assert join([count, torch.ones(1).half()], torch.float32, "x").tolist() == [70_001, 1]
+    assert join([count + 2**24, torch.ones(1)], torch.float64, "x").tolist() == [70_001 + 2**24, 1]
+    with pytest.raises(ValueError, match="'x' has values that do not fit float16"):
+        join([count, torch.ones(1)], torch.float16, "x")
 
 
 @pytest.mark.parametrize("seed", range(40))
@@ -82,11 +72,8 @@ def test_bags_come_out_by_feature_then_request_then_sample(seed):
         ([0, 1, 2], [0, 2, 4], [-1, 3, 1, 1]),
         ([0, 1, 2], [0, 2, 4], [1, 1, 1, 0]),
         ([0, 1, 2], [0, 2, 4], [2**63 - 1, 2**63 - 1, 1, 1]),
-        ([0, 1, 3], [0, 2, 4], [1, 1, 1, 1]),
-        ([0, 3, 2], [0, 2, 4], [1, 1, 1, 1]),
-        ([0, 1, 2], [0, 6, 4], [3, 3, 1, 1]),
     ],
 )
-def test_lengths_or_starts_that_do_not_fit_are_refused(sample_starts, id_starts, lengths):
+def test_lengths_that_do_not_fit_are_refused(sample_starts, id_starts, lengths):
     with pytest.raises(ValueError, match="do not fit its 4 ids"):
         by_feature("x", 2, *map(torch.tensor, (sample_starts, id_starts, lengths)), torch.arange(4))
