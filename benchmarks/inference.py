@@ -1,9 +1,10 @@
-"""Merged against one-by-one inference, merging against ``KeyedJaggedTensor.concat``, and latency under load.
+"""Merged against one-by-one inference, and the latency of ready tensors and of raw rows under load.
 
-Run with ``python benchmarks/inference.py``. The model is TorchRec's DLRM, and every request is one sample.
+Run with ``python benchmarks/inference.py``. The model is the reference ranker, and every request is one row.
 """
 
 import argparse
+import random
 import statistics
 import tempfile
 import time
@@ -15,29 +16,48 @@ from typing import Any
 import torch
 from tabulate import tabulate
 
+from lightning_rec.data.encoding import Encoding
+from lightning_rec.data.rows import encode_rows
 from lightning_rec.inference import Predictor, export, load
+from lightning_rec.ranker import Ranker
 
 # isort: split
-from torchrec import EmbeddingBagCollection, EmbeddingBagConfig, KeyedJaggedTensor
-from torchrec.models.dlrm import DLRM
+from torchrec import KeyedJaggedTensor
 
-KEYS = [f"feature{index}" for index in range(26)]
-ROWS, WIDTH, DENSE, LONGEST_BAG = 100_000, 32, 13, 4
+ROWS, WIDTH, LONGEST_BAG = 100_000, 32, 4
 REQUESTS, CALLERS, LOAD_SECONDS = 256, 32, 3.0
+ENCODING = Encoding(
+    "clicked",
+    ["0", "1"],
+    numeric={f"number{index:02}": [0.0, 1.0] for index in range(13)},
+    categorical={f"category{index:02}": ROWS for index in range(20)},
+    multi_valued={f"list{index}": ROWS for index in range(6)},
+    value_separator="|",
+)
 
 Request = tuple[torch.Tensor, KeyedJaggedTensor]
 
 
 def make_model() -> torch.nn.Module:
-    tables = [EmbeddingBagConfig(ROWS, WIDTH, key) for key in KEYS]
-    model: torch.nn.Module = DLRM(EmbeddingBagCollection(tables), DENSE, [64, WIDTH], [256, 64, 1])
+    model = Ranker(embedding_dim=WIDTH, encoding=ENCODING.to_dict())
+    model.configure_model()
     return model.eval()
 
 
-def make_request(samples: int = 1) -> Request:
-    lengths = torch.randint(LONGEST_BAG + 1, (len(KEYS) * samples,), dtype=torch.int32)
-    ids = torch.randint(ROWS, (int(lengths.sum()),))
-    return torch.randn(samples, DENSE), KeyedJaggedTensor(list(KEYS), ids, lengths=lengths)
+def make_row() -> dict[str, Any]:
+    def value() -> str:
+        return f"v{random.randrange(ROWS)}"
+
+    return {
+        **{name: random.expovariate(1) for name in ENCODING.numeric},
+        **{name: value() for name in ENCODING.categorical},
+        **{name: [value() for _ in range(random.randint(0, LONGEST_BAG))] for name in ENCODING.multi_valued},
+    }
+
+
+def make_request(rows: list[dict[str, Any]]) -> Request:
+    dense, sparse, _ = encode_rows(ENCODING, rows)
+    return dense, sparse
 
 
 def anew(request: Request) -> Request:
@@ -80,47 +100,20 @@ def serving(model: torch.nn.Module, predictors: dict[str, Predictor], requests: 
     report(f"Serving {REQUESTS} requests", median_seconds(ways, requests, rounds=11))
 
 
-def merging(predictor: Predictor, requests: list[Request]) -> None:
-    """``concat`` joins along the keys, so it takes a ``permute`` as well to arrive at one batch."""
-    order = [request * len(KEYS) + key for key in range(len(KEYS)) for request in range(len(requests))]
-    order_tensor = torch.tensor(order, dtype=torch.int32)
-    merge = predictor._program.merger
-
-    def concat(some: list[Request]) -> KeyedJaggedTensor:
-        return KeyedJaggedTensor.concat([sparse for _, sparse in some])
-
-    def concat_and_permute(some: list[Request]) -> tuple[torch.Tensor, KeyedJaggedTensor]:
-        joined = concat(some).permute(order, order_tensor)
-        return torch.cat([dense for dense, _ in some]), KeyedJaggedTensor(
-            KEYS, joined.values(), lengths=joined.lengths()
-        )
-
-    dense, sparse = concat_and_permute(requests)
-    ours = [tensor.flatten() for tensor in merge(requests).tensors.values()]
-    torch.testing.assert_close(ours, [dense.flatten(), sparse.lengths(), sparse.values()])
-    ways: dict[str, Callable[[list[Request]], Any]] = {
-        "concat and permute": concat_and_permute,
-        "ours, with every request checked": merge,
-        "concat alone (not yet a batch)": concat,
-    }
-    report(f"Merging {REQUESTS} requests", median_seconds(ways, requests, rounds=101))
-
-
-def latency(call: Callable[..., Any], requests: list[Request]) -> tuple[float, float, float]:
+def latency(call: Callable[[int], Any], callers: int) -> tuple[float, float, float]:
     """p50 and p99 in ms, and requests a second. A caller sends its next request as soon as it is answered."""
 
     def caller(number: int) -> list[float]:
         waits: list[float] = []
         while time.perf_counter() < began + LOAD_SECONDS:
-            request = anew(requests[(number + CALLERS * len(waits)) % len(requests)])
             start = time.perf_counter()
-            call(*request)
+            call((number + callers * len(waits)) % REQUESTS)
             waits.append(time.perf_counter() - start)
         return waits
 
     began = time.perf_counter()
-    with ThreadPoolExecutor(CALLERS) as pool:
-        waits = [wait for found in pool.map(caller, range(CALLERS)) for wait in found]
+    with ThreadPoolExecutor(callers) as pool:
+        waits = [wait for found in pool.map(caller, range(callers)) for wait in found]
     percentiles = statistics.quantiles(waits, n=100)
     return percentiles[49] * 1e3, percentiles[98] * 1e3, len(waits) / (time.perf_counter() - began)
 
@@ -130,22 +123,26 @@ def main() -> None:
     parser.add_argument("--threads", type=int, default=torch.get_num_threads())
     torch.set_num_threads(parser.parse_args().threads)
     torch.manual_seed(0)
-    model, requests, predictors = make_model(), [make_request() for _ in range(REQUESTS)], {}
+    random.seed(0)
+    model, rows, predictors = make_model(), [make_row() for _ in range(REQUESTS)], {}
+    requests = [make_request([row]) for row in rows]
     with tempfile.TemporaryDirectory() as folder:
         for name, dtype, shards in [("fp32", "fp32", 1), ("int8", "int8", 1), ("int8, 4 shards", "int8", 4)]:
-            export(model, make_request(4), Path(folder, "model.lrec"), dtype, shards)
+            export(model, make_request(rows[:4]), Path(folder, "model.lrec"), dtype, shards)
             predictors[name] = load(Path(folder, "model.lrec"))
 
-    print(f"DLRM, {len(KEYS)} tables of {ROWS:,} x {WIDTH}, 0 to {LONGEST_BAG} ids a bag")
+    print(f"The reference ranker, {len(ENCODING.table_rows)} tables of {ROWS:,} x {WIDTH}")
     print(f"Threads: {torch.get_num_threads()}")
     serving(model, predictors, requests)
-    merging(predictors["fp32"], requests)
-    rows = [
-        ("eager model", *latency(torch.inference_mode()(model.forward), requests)),
-        ("submit, fp32", *latency(lambda *request: predictors["fp32"].submit(*request).result(), requests)),
-    ]
-    headers = [f"{CALLERS} concurrent callers", "p50 ms", "p99 ms", "Requests/s"]
-    print(f"\n{tabulate(rows, headers, floatfmt='.1f')}")
+    predictor, eager = predictors["fp32"], torch.inference_mode()(model.forward)
+    torch.testing.assert_close(predictor.predict_rows(rows), torch.cat(predictor.predict_many(requests)).sigmoid())
+    ways: dict[str, Callable[[int], Any]] = {
+        "eager model, ready tensors": lambda index: eager(*anew(requests[index])),
+        "submit, ready tensors": lambda index: predictor.submit(*anew(requests[index])).result(),
+        "predict_rows, raw rows": lambda index: predictor.predict_rows([rows[index]]),
+    }
+    found = [(name, callers, *latency(way, callers)) for callers in (1, CALLERS) for name, way in ways.items()]
+    print(f"\n{tabulate(found, ['Latency, fp32', 'Callers', 'p50 ms', 'p99 ms', 'Requests/s'], floatfmt='.1f')}")
 
 
 if __name__ == "__main__":

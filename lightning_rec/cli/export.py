@@ -27,7 +27,7 @@ def export_checkpoint(
     table_dtype: Literal["fp32", "fp16", "int8", "int4"] = "fp32",
     shards: int = 1,
 ) -> None:
-    """Write a checkpoint's model as one file for serving. It takes (dense, sparse) and returns logits.
+    """Write a checkpoint's model as one file for serving. It scores raw rows, or takes (dense, sparse).
 
     Args:
         ckpt_path: The checkpoint that fit printed, a file or a folder.
@@ -54,8 +54,7 @@ def export_checkpoint(
             whole = Path(scratch, "whole.ckpt")
             strategies.consolidate(ckpt_path, whole)
         model.load_state_dict(torch.load(whole, "cpu", weights_only=True, mmap=True)["state_dict"], assign=True)
-        metadata = {"encoding": encoding.to_dict()}
-        print(export(model.float(), _example(encoding), output, table_dtype, shards, metadata=metadata))
+        print(export(model.float(), _example(encoding), output, table_dtype, shards))
     print(f"\nexport: {output}")
 
 

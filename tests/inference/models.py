@@ -1,5 +1,8 @@
 """Small models, each with a function that draws a request for it."""
 
+from contextlib import ExitStack
+from unittest.mock import patch
+
 import torch
 from torch import nn
 
@@ -154,3 +157,19 @@ def assert_eager(results, model, requests):
     with torch.no_grad():
         expected = [model.eval()(*request) for request in requests]
     torch.testing.assert_close(plain(list(results)), plain(expected))
+
+
+def histories(samples, length):
+    """Ids below 9, padded at the end with zeros."""
+    return torch.randint(1, 9, (samples, length)) * (torch.arange(length) <= torch.randint(length or 1, (samples, 1)))
+
+
+def graph_calls(predictor, requests):
+    """The results of ``predict_many``, and how many calls of any graph it made."""
+    with ExitStack() as stack:
+        spies = [stack.enter_context(patch.object(g, "forward", wraps=g.forward)) for g in predictor._program.graphs]
+        return predictor.predict_many(requests), sum(spy.call_count for spy in spies)
+
+
+def raw_rows(count):
+    return [{"user": f"u{row}", "price": row / 2, "tags": ["a", "b", "c"][: row % 4]} for row in range(count)]

@@ -1,5 +1,6 @@
 """``lightning-rec export`` and ``lightning-rec predict``."""
 
+import csv
 import os
 import random
 import sys
@@ -87,9 +88,13 @@ def read_scores(path):
 
 
 def exported_scores(path, file):
-    predictor = load(path)
+    """The scores of ready tensors, which must also be those of the raw rows."""
+    predictor = load(path, max_batch_size=64)
     dense, sparse, _ = all_rows(file, Encoding.from_dict(predictor.metadata["encoding"]))
-    return predictor(dense, sparse).sigmoid()
+    scores = predictor(dense, sparse).sigmoid()
+    with file.open() as lines:
+        torch.testing.assert_close(predictor.predict_rows(list(csv.DictReader(lines))), scores)
+    return scores
 
 
 def predict_in_small_writes(*args):

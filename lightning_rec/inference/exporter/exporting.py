@@ -4,7 +4,7 @@ import inspect
 import json
 import os
 import warnings
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
@@ -16,10 +16,12 @@ from torch import Tensor, nn
 from torch.distributed._shard.sharded_tensor.api import ShardedTensor
 
 from lightning_rec._common.ranks import Ranks
+from lightning_rec._compat.torchrec import is_a
+from lightning_rec.inference.exporter.branches import BranchSearch, TracedModel
+from lightning_rec.inference.exporter.encoders import eager_encoders
 from lightning_rec.inference.exporter.gathering import gather_table, on_each, on_first
-from lightning_rec.inference.exporter.roles import assign_roles, describe_inputs
-from lightning_rec.inference.exporter.tracing import Trace, trace
-from lightning_rec.inference.exporter.verification import Verifier, largest_error, probes
+from lightning_rec.inference.exporter.roles import assign_roles, describe_inputs, value_of
+from lightning_rec.inference.exporter.verification import Verifier, largest_error, probes, resized
 from lightning_rec.inference.exporter.views import RowsFrom, evaluating, table_modules, unsharded, weight_key
 from lightning_rec.inference.format import archive
 from lightning_rec.inference.format.errors import ExportError
@@ -50,7 +52,7 @@ def export(
         path: The file to write. An older one is replaced only once the new one is checked and whole.
         table_dtype: How tables are stored: ``"fp32"``, ``"fp16"``, ``"int8"`` or ``"int4"``.
         shards: Into how many blocks of rows each table is split, for ``load`` to spread over devices.
-        metadata: JSON values to keep with the model, such as how raw features become its ids.
+        metadata: JSON values to keep with the model. The encoding of its ``TabularData`` is added as ``"encoding"``.
 
     Returns:
         A description of the inputs and outputs, and of each table's size and error against fp32.
@@ -80,7 +82,7 @@ def export(
 class _Job:
     """The steps of one export. All but the first two run on rank 0 alone."""
 
-    _trace: Trace
+    _traced: TracedModel
 
     def __init__(
         self,
@@ -101,7 +103,7 @@ class _Job:
             raise ExportError(f"'{empty[0]}' is on the meta device and has no values. Train or load the model first.")
         self._model, self._example, self._path = model, example, path
         self._table_dtype, self._shards = table_dtype, shards
-        self._metadata = json.loads(json.dumps(dict(metadata or {})))
+        self._metadata = json.loads(json.dumps(_encoding_of(model) | dict(metadata or {})))
         self._arguments = _argument_names(model, example)
         self._inputs: list[Input] = describe_inputs(self._arguments, example)
         self._tables: dict[int, tuple[StoredTable, Tensor]] = {}
@@ -115,35 +117,35 @@ class _Job:
     def trace(self) -> list[str]:
         """Return the names of the tables whose values are needed."""
         self._inputs, unmergeable = assign_roles(self._model, self._example, self._inputs)
-        self._trace = trace(self._model, self._example, self._inputs, unmergeable)
-        return list({**self._trace.tables, **self._trace.ordinary_tables})
+        self._traced = BranchSearch(self._model, self._example, self._inputs, unmergeable).run()
+        return list({**self._traced.weights.tables, **self._traced.weights.ordinary_tables})
 
     def add_table(self, name: str, weight: Tensor, whole: Tensor) -> None:
-        ordinary = name in self._trace.ordinary_tables
+        ordinary = name in self._traced.weights.ordinary_tables
         if ordinary and whole is not weight:
             weight.data = whole.to(weight.device)
-        if name in self._trace.tables:
+        if name in self._traced.weights.tables:
             self._tables[id(weight)] = pack(name, whole, "fp32" if ordinary else self._table_dtype)
 
     def finish(self, expected: Any) -> str:
-        traced = self._trace
-        tables = [self._tables[id(weight)] for weight in traced.tables.values()]
+        traced = self._traced
+        tables = [self._tables[id(weight)] for weight in traced.weights.tables.values()]
         manifest = ExportManifest(
             self._arguments,
             traced.inputs,
-            traced.outputs,
-            traced.result,
+            traced.branches,
+            traced.cases,
             [table for table, _ in tables],
             self._shards,
-            traced.ordinary_tables,
-            traced.unmergeable,
+            traced.weights.ordinary_tables,
             self._metadata,
+            logits="encoding" in self._metadata and self._predicts_the_sigmoid(),
         )
         constants = {
-            name: tensor.detach().to("cpu", copy=True).contiguous() for name, tensor in traced.constants.items()
+            name: tensor.detach().to("cpu", copy=True).contiguous() for name, tensor in traced.weights.constants.items()
         }
         contents = archive.ExportContents(
-            manifest, json.loads(json.dumps(traced.graph)), constants, lambda i: tables[i][1]
+            manifest, json.loads(json.dumps(traced.graphs)), constants, lambda i: tables[i][1]
         )
         manifest = self._verify(contents, expected)
         archive.write(self._path, replace(contents, manifest=manifest))
@@ -163,22 +165,50 @@ class _Job:
         verifier.require_equal(self._example, expected if exact else self._eager(*self._example), "the example")
         if versions != [tensor._version for tensor in contents.constants.values()]:
             raise ExportError("The model changes its own weights or buffers in eval mode, which an export cannot.")
-        requests = verifier.require_equal_on_probes(probes(self._example, self._inputs), self._eager)
-        return replace(
-            manifest,
-            unmergeable=manifest.unmergeable or verifier.why_unmergeable([self._example, *requests]),
-            output_error=largest_error(program.run_merged([self._example])[0], expected),
-        )
+        requests = probes(self._example, self._inputs)
+        others = [
+            resized(request, self._inputs, sizes)
+            for sizes in self._traced.sizes[1:]
+            for request in (self._example, *requests[:1])
+        ]
+        valid = verifier.require_equal_on_probes(requests, self._eager, "a request of one sample")
+        verifier.require_equal_on_probes(others, self._eager, "a request with shorter inputs")
+        manifest = manifest.one_by_one(manifest.unmergeable or verifier.why_unmergeable([self._example, *valid]))
+        return replace(manifest, output_error=largest_error(program.run_merged([self._example])[0], expected))
 
-    def _eager(self, *args: Any) -> Any:
+    def _eager(self, *args: Any, method: Callable[..., Any] | None = None) -> Any:
         def stored_rows(weight: Tensor, ids: Tensor) -> Tensor:
             if id(weight) not in self._tables:
                 return weight.index_select(0, ids)
             table, packed = self._tables[id(weight)]
-            return unpack(packed.index_select(0, ids.cpu()), table.dim, table.dtype)
+            return unpack(packed.index_select(0, ids.cpu()), table.dim, table.dtype) * table.unit
 
-        with RowsFrom(stored_rows):
-            return self._model(*_copied(args))
+        with eager_encoders(self._model), RowsFrom(stored_rows):
+            return (method or self._model)(*_copied(args))
+
+    def _predicts_the_sigmoid(self) -> bool:
+        """Whether ``predict_step`` gives the sigmoid of ``forward``, as the reference ranker's does."""
+        from lightning_rec.data.batches import Batch
+
+        given = {item.role: value_of(item, self._example) for item in reversed(self._inputs)}
+        try:
+            sparse = given["features"]
+            batch = Batch(given.get("samples", torch.zeros(sparse.stride(), 0)), sparse, None)
+            scores = self._eager(batch, 0, method=self._model.predict_step)  # type: ignore[arg-type]
+            return torch.allclose(
+                scores.float().flatten(), self._eager(*self._example).float().sigmoid().flatten(), 1e-2
+            )
+        except Exception:
+            return False
+
+
+def _encoding_of(model: nn.Module) -> dict[str, Any]:
+    """The model's own, or that of the ``TabularData`` that its Trainer has."""
+    for holder in (model, getattr(getattr(model, "_trainer", None), "datamodule", None)):
+        encoding: Any = getattr(holder, "encoding", None)
+        if is_a(encoding, "Encoding", module="lightning_rec.data.encoding"):
+            return {"encoding": encoding.to_dict()}
+    return {}
 
 
 def _copied(args: tuple[Any, ...]) -> Any:

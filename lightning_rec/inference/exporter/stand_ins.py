@@ -5,9 +5,8 @@ operator that exists only during the trace and has shapes but no kernel.
 """
 
 import builtins
-import types
 from collections.abc import Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from itertools import accumulate, pairwise
 from typing import Any
 
@@ -20,7 +19,7 @@ from torchrec import EmbeddingBagCollection, EmbeddingCollection, PoolingType
 from torchrec.modules.embedding_modules import get_embedding_names_by_table
 from torchrec.sparse.jagged_tensor import JaggedTensor, KeyedJaggedTensor, KeyedTensor
 
-from lightning_rec.inference.exporter.views import disguised
+from lightning_rec.inference.exporter.views import substituted
 
 _BAGS = "Tensor lengths, Tensor ids, Tensor? weights, str[] keys, int[] features"
 torch.library.define("lightning_rec_trace::select", f"({_BAGS}) -> Tensor[]")
@@ -172,42 +171,16 @@ class FlatBags(TorchFunctionMode):
         return func(*args, **(kwargs or {}))
 
 
-class _TransformerEncoder(nn.TransformerEncoder):
-    """Left to guess, PyTorch reads the mask's values to see if it is causal. That is only a hint."""
-
-    def forward(
-        self,
-        src: Tensor,
-        mask: Tensor | None = None,
-        src_key_padding_mask: Tensor | None = None,
-        is_causal: bool | None = None,
-    ) -> Tensor:
-        return super().forward(src, mask, src_key_padding_mask, bool(is_causal))
-
-
-_STAND_INS = {
-    EmbeddingBagCollection: _Pooled,
-    EmbeddingCollection: _Sequence,
-    nn.TransformerEncoder: _TransformerEncoder,
-}
-
-
-@contextmanager
-def stand_ins(model: nn.Module) -> Iterator[None]:
-    with ExitStack() as stack:
-        for module in model.modules():
-            for base, stand_in in _STAND_INS.items():
-                if isinstance(module, base):
-                    # A subclass keeps its own forward, whose super().forward() then reaches the stand-in.
-                    own = type(module)
-                    cls = stand_in if own is base else types.new_class(own.__name__, (own, stand_in))
-                    stack.enter_context(disguised(module, cls))
-        yield
+def stand_ins(model: nn.Module) -> AbstractContextManager[None]:
+    return substituted(model, {EmbeddingBagCollection: _Pooled, EmbeddingCollection: _Sequence})
 
 
 @contextmanager
 def dynamic_len() -> Iterator[None]:
-    """Python makes ``len(tensor)`` a fixed number. ``torch.export`` replaces ``min`` and ``max`` likewise."""
+    """Python makes ``len(tensor)`` a fixed number. No hook can prevent that, so the builtin is replaced.
+
+    ``torch.export`` does the same to ``min`` and ``max``. Other threads get what they did, but for fake tensors.
+    """
     own = builtins.len
 
     def length(value: Any) -> Any:

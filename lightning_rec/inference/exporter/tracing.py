@@ -1,46 +1,82 @@
-"""Runs ``torch.export`` on the model behind a front of plain tensors, and stores what comes out."""
+"""Runs ``torch.export`` on the model behind a front of plain tensors, for one choice of sizes."""
 
 import operator
+import re
 import traceback
-from collections.abc import Sequence
-from dataclasses import dataclass, field
+from collections.abc import Collection, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
+from unittest.mock import patch
 
 import torch
 from torch import Tensor, fx, nn
+from torch.fx.experimental import _config as shape_config
+from torch.fx.experimental.symbolic_shapes import ShapeEnv
+from torch.overrides import TorchFunctionMode
+from torch.utils._pytree import tree_leaves
+from torch.utils._sympy.numbers import int_oo
+from torch.utils._sympy.value_ranges import ValueRanges
 
-from lightning_rec.inference.exporter import sizes
+from lightning_rec.inference.analysis.axes import Size, expression
+from lightning_rec.inference.exporter.encoders import WholeRecurrences, encoder_stand_ins, restore_recurrences
 from lightning_rec.inference.exporter.roles import feature_tensors, value_of
 from lightning_rec.inference.exporter.stand_ins import FlatBags, TracedFeatures, dynamic_len, ops, stand_ins
-from lightning_rec.inference.exporter.views import table_modules
+from lightning_rec.inference.format.conditions import Place
 from lightning_rec.inference.format.errors import ExportError
-from lightning_rec.inference.format.graph import StoredGraph, StoredNode, dtype_name, encode, operator_name
-from lightning_rec.inference.format.manifest import Input, Output
+from lightning_rec.inference.format.manifest import Input
 from lightning_rec.inference.format.structure import Template, flatten_result, replace_leaves
 
 aten = torch.ops.aten
-_EMBEDDING_BAG = (aten.embedding_bag.default, aten.embedding_bag.padding_idx)
-_MEAN, _MAX = 1, 2
+_LIBRARIES = f"{Path(torch.__file__).parent}/", f"{Path(__file__).parents[1]}/", "<"
 
 
-@dataclass
+@dataclass(frozen=True)
 class Trace:
-    inputs: list[Input]
-    outputs: list[Output]
+    graph: fx.Graph
+    given: dict[str, fx.Node]
+    """The placeholder of each input."""
+    weights: dict[fx.Node, Any]
+    output_names: list[str]
     result: Template
-    unmergeable: str | None
-    graph: StoredGraph = field(default_factory=dict)
-    constants: dict[str, Tensor] = field(default_factory=dict)
-    tables: dict[str, Tensor] = field(default_factory=dict)
-    """The weights that the graph looks up, by name, in the order in which it numbers them."""
-    ordinary_tables: dict[str, str] = field(default_factory=dict)
+    touched: set[str]
+    """The inputs that the model looked at, if only at their shapes."""
+    squeezed: list[Any]
+    """The sizes that the model asked to drop if they are 1. The trace takes those that are dynamic not to be."""
+    sizes: Mapping[Place, int]
+    """Those of the inputs with which it was made."""
+
+    @property
+    def fakes(self) -> dict[str, Any]:
+        return {name: node.meta["val"] for name, node in self.given.items()}
+
+    @property
+    def symbolic_sizes(self) -> dict[Place, Size]:
+        return {(name, dim): expression(self.given[name].meta["val"].shape[dim]) for name, dim in self.sizes}
 
 
-def trace(model: nn.Module, example: Sequence[Any], inputs: list[Input], unmergeable: str | None) -> Trace:
-    tensors = {name: tensor for item in inputs for name, tensor in _blanks(item, example).items()}
+def example_tensors(inputs: list[Input], example: Sequence[Any]) -> dict[str, Tensor]:
+    tensors: dict[str, Tensor] = {}
+    for item in inputs:
+        if item.role == "features":
+            tensors |= feature_tensors(item.name, value_of(item, example))
+        elif item.role != "constant":
+            tensors[item.name] = value_of(item, example)
+    return tensors
+
+
+def trace(
+    model: nn.Module, example: Sequence[Any], inputs: list[Input], sizes: Mapping[Place, int], fixed: Collection[Place]
+) -> Trace:
+    """Trace on tensors like the example's but of these sizes, of which all are dynamic that are not ``fixed``."""
+    tensors = {
+        name: tensor.new_zeros([sizes[name, dim] for dim in range(tensor.dim())])
+        for name, tensor in example_tensors(inputs, example).items()
+    }
     outputs: dict[str, Tensor] = {}
     result: Template = {}
+    reads = _ShapeReads()
 
     class Front(nn.Module):
         def __init__(self) -> None:
@@ -49,6 +85,7 @@ def trace(model: nn.Module, example: Sequence[Any], inputs: list[Input], unmerge
 
         def forward(self, flat: list[Tensor]) -> tuple[Tensor, ...]:
             named = dict(zip(tensors, flat, strict=True))
+            reads.names = {id(tensor): name for name, tensor in named.items()}
             leaves = {
                 item.path: TracedFeatures.from_tensors(item.keys, *(named[name] for name in item.dtypes))
                 if item.role == "features"
@@ -56,16 +93,16 @@ def trace(model: nn.Module, example: Sequence[Any], inputs: list[Input], unmerge
                 for item in inputs
                 if item.dtypes
             }
-            with FlatBags(), dynamic_len():
+            with FlatBags(), WholeRecurrences(), reads, dynamic_len():
                 result.update(flatten_result(self.model(*replace_leaves(tuple(example), leaves)), outputs))
             return tuple(outputs.values())
 
-    dynamic = [dict.fromkeys(range(tensor.dim()), torch.export.Dim.AUTO) for tensor in tensors.values()]
-    for item in inputs:
-        if item.role == "features":
-            del dynamic[list(tensors).index(f"{item.name}.lengths")][0]
+    dynamic = [
+        {dim: torch.export.Dim.AUTO for dim in range(tensor.dim()) if (name, dim) not in fixed}
+        for name, tensor in tensors.items()
+    ]
     try:
-        with stand_ins(model):
+        with stand_ins(model), encoder_stand_ins(model), _sizes_from_zero():
             program = torch.export.export(Front(), (list(tensors.values()),), dynamic_shapes=(dynamic,))
     except ExportError:
         raise
@@ -79,31 +116,53 @@ def trace(model: nn.Module, example: Sequence[Any], inputs: list[Input], unmerge
     weights = {
         placeholders[spec.arg.name]: state[spec.target] for spec in program.graph_signature.input_specs if spec.target
     }
-    found = sizes.TracedSizes(graph, inputs, given)
-    _prune(graph, found.feature_symbols)
-    inputs = found.settle_inputs()
-    described = [found.output(name, node) for name, node in zip(outputs, graph.output_node().args[0], strict=True)]
-    traced = Trace(inputs, described, result, unmergeable or found.why_unmergeable(described))
-    _GraphWriter(traced, model, given, weights).write(graph)
-    return traced
+    _prune(graph)
+    restore_recurrences(graph)
+    return Trace(graph, given, weights, list(outputs), result, reads.touched, reads.squeezed, sizes)
 
 
-def _blanks(item: Input, example: Sequence[Any]) -> dict[str, Tensor]:
-    """Tensors like the example's, but for sizes of 0 or 1 that must stay dynamic: a trace would fix those."""
-    if item.role == "constant":
-        return {}
-    value = value_of(item, example)
-    if item.role == "features":
-        parts = feature_tensors(item.name, value).items()
-        return {name: tensor.new_zeros(*tensor.shape[:-1], max(tensor.shape[-1], 2)) for name, tensor in parts}
-    if item.role == "whole":
-        return {item.name: value.new_zeros(value.shape)}
-    return {item.name: value.new_zeros(max(len(value), 2 + item.include_last_offset), *value.shape[1:])}
+@contextmanager
+def _sizes_from_zero() -> Iterator[None]:
+    """Left alone, a trace takes every dynamic size to be 2 or more, and decides ``if size > 1`` without a guard.
+
+    The setting mends that for 1. For 0, the symbols themselves must not be declared positive.
+    """
+    create = ShapeEnv.create_symbol
+
+    def create_symbol(self: ShapeEnv, *args: Any, **options: Any) -> Any:
+        if not options.get("do_not_specialize_zero_one") or "positive" in options:
+            return create(self, *args, **options)
+        symbol = create(self, *args, **options | {"positive": None})
+        if symbol.is_Symbol:
+            self.var_to_range[symbol] &= ValueRanges(0, int_oo)
+        return symbol
+
+    with shape_config.patch(backed_size_oblivious=True), patch.object(ShapeEnv, "create_symbol", create_symbol):  # type: ignore[attr-defined]
+        yield
+
+
+class _ShapeReads(TorchFunctionMode):
+    """Notes what may decide the model's course and yet leave neither a node nor a guard."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.names: dict[int, str] = {}
+        self.touched: set[str] = set()
+        self.squeezed: list[Any] = []
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        leaves = tree_leaves((args, kwargs))
+        self.touched.update(self.names[id(leaf)] for leaf in leaves if id(leaf) in self.names)
+        if func in (torch.squeeze, Tensor.squeeze, Tensor.squeeze_):
+            shape = next(leaf for leaf in leaves if isinstance(leaf, Tensor)).shape
+            dims = [leaf for leaf in leaves if isinstance(leaf, int)]
+            self.squeezed += [shape[dim] for dim in dims] if dims and shape else shape
+        return func(*args, **kwargs)
 
 
 def _explain(error: Exception) -> str:
-    libraries = (str(Path(torch.__file__).parent), str(Path(__file__).parents[1]), "<")
-    frames = [frame for frame in traceback.extract_tb(error.__traceback__) if not frame.filename.startswith(libraries)]
+    frames = [frame for frame in traceback.extract_tb(error.__traceback__) if not frame.filename.startswith(_LIBRARIES)]
     place = f" at {frames[-1].filename}:{frames[-1].lineno} (`{frames[-1].line}`)" if frames else ""
     cause = next(iter(str(error).strip().splitlines()), "")
     return (
@@ -113,129 +172,37 @@ def _explain(error: Exception) -> str:
     )
 
 
-def _prune(graph: fx.Graph, id_counts: Any) -> None:
+def place_of(node: fx.Node) -> str:
+    """Where in the user's code a node was made, as the end of a sentence."""
+    frames = re.findall(r'File "(.+)", line (\d+)', node.meta.get("stack_trace") or "")
+    own = [f" at {file}:{line}" for file, line in frames if not file.startswith(_LIBRARIES)]
+    return own[-1] if own else ""
+
+
+def _prune(graph: fx.Graph) -> None:
     """Remove what only served the trace."""
+    selections = graph.find_nodes(op="call_function", target=ops.select.default)
+    counts = {expression(node.meta["val"][1].shape[0]) for node in selections}
     for node in list(graph.nodes):
         if node.target is ops.sequence.default:
             node.update_arg(6, [])
-        elif node.target is aten._assert_tensor_metadata.default or sizes.asserts_a_count(node, id_counts):
+        elif node.target is aten._assert_tensor_metadata.default or _asserts_a_count(node, counts):
             graph.erase_node(node)
     graph.eliminate_dead_code()
 
 
-def _arguments(node: fx.Node) -> dict[str, Any]:
+def _asserts_a_count(node: fx.Node, counts: Collection[Size]) -> bool:
+    """Whether a node only asserts that a number of ids is not negative."""
+    if node.target is not aten._assert_scalar.default or not isinstance(node.args[0], fx.Node):
+        return False
+    test = node.args[0]
+    if test.target is not operator.ge or test.args[1] != 0 or not isinstance(test.args[0], fx.Node):
+        return False
+    count = test.args[0].meta.get("val")
+    return isinstance(count, torch.SymInt) and count.node.expr in counts
+
+
+def named_arguments(node: fx.Node) -> dict[str, Any]:
     schema = node.target._schema.arguments  # type: ignore[union-attr]
     defaults = {argument.name: argument.default_value for argument in schema}
     return defaults | dict(zip(defaults, node.args, strict=False)) | dict(node.kwargs)
-
-
-class _GraphWriter:
-    """Fills a trace with its graph, and sorts the model's tensors into tables and constants."""
-
-    def __init__(self, trace: Trace, model: nn.Module, given: dict[str, fx.Node], weights: dict[fx.Node, Any]):
-        self._trace = trace
-        self._weights = weights
-        self._nodes: list[StoredNode] = []
-        self._references: dict[fx.Node, dict[str, Any]] = {node: {"input": name} for name, node in given.items()}
-        self._constants: dict[int, str] = {}
-        self._names: dict[int, str] = {}
-        for name, (_, module) in table_modules(model).items():
-            self._names.setdefault(id(module.weight), name)
-        for node, weight in weights.items():
-            if id(weight) in self._names:
-                for reason in filter(None, (self._obstacle(node, user) for user in node.users)):
-                    trace.ordinary_tables.setdefault(self._names[id(weight)], reason)
-
-    def write(self, graph: fx.Graph) -> None:
-        for node in graph.nodes:
-            if node.op == "call_function":
-                self._references[node] = self._call(node)
-        self._trace.graph = {"nodes": self._nodes, "outputs": encode(graph.output_node().args[0], self._refer)}
-
-    def _obstacle(self, weight: fx.Node, user: fx.Node) -> str | None:
-        """Why this use of a table's weight is more than a lookup that the kernel can do."""
-        if user.target in (ops.pooled.default, ops.sequence.default):
-            return None
-        if user.target not in (aten.embedding.default, *_EMBEDDING_BAG):
-            return "its weight is tied to another layer or read directly"
-        if _arguments(user).get("mode") == _MAX:
-            return "it pools by maximum"
-        if weight.meta["val"].dtype == torch.float64:
-            return "it holds float64"
-        return None
-
-    def _call(self, node: fx.Node) -> dict[str, Any]:
-        if node.target in (ops.select.default, ops.pooled.default, ops.sequence.default):
-            given = _arguments(node)
-            options = {name: list(given[name]) for name in given if name in ("keys", "features", "means")}
-            if "tables" in given:
-                options["tables"] = [self._table(weight) for weight in given["tables"]]
-            return self._add(f"rec.{str(node.target).split('.')[1]}", node.args[:3], options)
-        if node.target in (aten.embedding.default, *_EMBEDDING_BAG):
-            return self._lookup(node)
-        name = operator_name(node.target)
-        if name is None:
-            raise ExportError(
-                f"The model uses '{getattr(node.target, '__name__', node.target)}'{sizes.place_of(node)}. "
-                "An export holds only the tensor operators of PyTorch and FBGEMM, so that it runs without "
-                "your code: no custom operator, torch.cond, autocast region or change of grad mode."
-            )
-        return self._add(name, node.args, {key: encode(value, self._refer) for key, value in node.kwargs.items()})
-
-    def _lookup(self, node: fx.Node) -> dict[str, Any]:
-        given = _arguments(node)
-        weight, ids = given["weight"], given["indices"]
-        table = self._names.get(id(self._weights.get(weight)))
-        name = self._origin(ids) or table
-        if table is None or table in self._trace.ordinary_tables:
-            if table is not None:
-                options = {"name": name, "table": table, "rows": len(self._weights[weight])}
-                checked = self._add("rec.check_ids", [ids], options)
-                return self._add(str(node.target), [weight, checked, *node.args[2:]], dict(node.kwargs))
-            return self._add(str(node.target), node.args, dict(node.kwargs))
-
-        options = {"name": name, "table": self._table(weight), "dtype": dtype_name(weight.meta["val"].dtype)}
-        if node.target is aten.embedding.default:
-            return self._add("rec.embedding", [ids], options)
-        padding = given.get("padding_idx")
-        options |= {
-            "mean": given["mode"] == _MEAN,
-            "include_last_offset": given["include_last_offset"],
-            "padding_idx": None if padding is None else padding % len(self._weights[weight]),
-        }
-        if any(user.target is not operator.getitem or user.args[1] for user in node.users):
-            raise ExportError(f"The model reads the internal results of torch.embedding_bag{sizes.place_of(node)}.")
-        return self._add("rec.embedding_bag", [ids, given["offsets"], given["per_sample_weights"]], options)
-
-    def _origin(self, ids: fx.Node) -> str | None:
-        """The input that some ids were computed from, to name in an error."""
-        while "input" not in self._references.get(ids, {}):
-            if ids.target is ops.select.default:
-                given = _arguments(ids)
-                return ", ".join(given["keys"][feature] for feature in given["features"])
-            if not ids.all_input_nodes:
-                return None
-            ids = ids.all_input_nodes[0]
-        return str(self._references[ids]["input"])
-
-    def _table(self, weight: fx.Node) -> int:
-        name = self._names.get(id(self._weights.get(weight)))
-        if name is None:
-            raise ExportError(f"A collection's table is computed{sizes.place_of(weight)}, and not a parameter.")
-        self._trace.tables[name] = self._weights[weight]
-        return list(self._trace.tables).index(name)
-
-    def _add(self, op: str, args: Sequence[Any], kwargs: dict[str, Any]) -> dict[str, Any]:
-        encoded = [arg if isinstance(arg, dict) and "node" in arg else encode(arg, self._refer) for arg in args]
-        self._nodes.append({"op": op, "args": encoded, "kwargs": kwargs})
-        return {"node": len(self._nodes) - 1}
-
-    def _refer(self, node: fx.Node) -> dict[str, Any]:
-        if node in self._references:
-            return self._references[node]
-        tensor = self._weights.get(node)
-        if not isinstance(tensor, Tensor) or tensor.layout != torch.strided:
-            raise ExportError(f"The model holds '{node.name}', which is no dense tensor and cannot be exported.")
-        name = self._constants.setdefault(id(tensor), str(len(self._constants)))
-        self._trace.constants[name] = tensor
-        return {"constant": name}

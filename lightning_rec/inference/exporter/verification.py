@@ -1,6 +1,6 @@
 """Compares an export with the eager model, and merged requests with the same requests one by one."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -8,10 +8,11 @@ from torch import Tensor
 from torchrec.sparse.jagged_tensor import KeyedJaggedTensor
 
 from lightning_rec.inference.exporter.roles import sample_count, value_of
-from lightning_rec.inference.format.errors import ExportError
+from lightning_rec.inference.format.conditions import Place
+from lightning_rec.inference.format.errors import ExportError, SizeError
 from lightning_rec.inference.format.manifest import Input
 from lightning_rec.inference.format.structure import flatten_result, replace_leaves
-from lightning_rec.inference.runtime.program import LoadedExport
+from lightning_rec.inference.runtime.program import ApartError, LoadedExport
 
 _SAMPLES = 4
 
@@ -48,7 +49,7 @@ def _cut(item: Input, inputs: list[Input], example: tuple[Any, ...], sample: int
             own = entries.new_full((1, *entries.shape[1:]), int(entries.is_floating_point()))
         return altered(own).repeat_interleave(repeats, dim=0)
 
-    def resized(lengths: Tensor) -> Tensor:
+    def stretched(lengths: Tensor) -> Tensor:
         return lengths.clamp(min=int(repeats == 2)) * repeats
 
     if item.role == "samples":
@@ -59,7 +60,7 @@ def _cut(item: Input, inputs: list[Input], example: tuple[Any, ...], sample: int
             None if entries is None else torch.cat([bag(entries, value.lengths(), index) for index in bags])
             for entries in (value.values(), value.weights_or_none())
         )
-        return KeyedJaggedTensor(item.keys, values, weights, resized(value.lengths()[bags]))
+        return KeyedJaggedTensor(item.keys, values, weights, stretched(value.lengths()[bags]))
 
     run = [other for other in inputs if other.run == item.run]
     divider = next(other for other in run if other.role != "entries")
@@ -69,8 +70,23 @@ def _cut(item: Input, inputs: list[Input], example: tuple[Any, ...], sample: int
         lengths = lengths.diff(append=lengths.new_tensor([total]))
     if item.role == "entries":
         return bag(value, lengths, sample)
-    length = int(resized(lengths[sample]))
+    length = int(stretched(lengths[sample]))
     return value.new_tensor([length] if item.role == "lengths" else [0, length][: 1 + item.include_last_offset])
+
+
+def resized(request: tuple[Any, ...], inputs: list[Input], sizes: Mapping[Place, int]) -> tuple[Any, ...]:
+    """The request with its sequences and its lists of candidates cut to these sizes."""
+    cut = {
+        item.path: value_of(item, request)[
+            tuple(
+                slice(sizes[item.name, dim] if dim or item.role == "whole" else None) for dim in range(len(item.shape))
+            )
+        ].contiguous()
+        for item in inputs
+        if item.role in ("samples", "entries", "whole")
+    }
+    shorter: tuple[Any, ...] = replace_leaves(request, cut)
+    return shorter
 
 
 def tensors_of(result: Any) -> dict[str, Tensor]:
@@ -87,7 +103,7 @@ def largest_error(found: Any, expected: Any) -> float:
 
 class Verifier:
     def __init__(self, program: LoadedExport, expected: Any, tolerance: float) -> None:
-        """``tolerance`` is relative to the largest value of each tensor in the example's result."""
+        """``tolerance`` is relative to each value, or to the large values of its tensor if those are greater."""
         self._program = program
         self._tolerance = tolerance
         self._scales = {name: _scale(tensor) for name, tensor in tensors_of(expected).items()}
@@ -99,30 +115,33 @@ class Verifier:
         if difference := self._difference(found, expected):
             raise ExportError(
                 f"The exported graph differs from the eager model on {which}: {difference}. Look for "
-                "randomness in eval mode, state that changes between calls, or a branch on the batch size."
+                "randomness in eval mode, or state that changes between calls."
             )
 
     def require_equal_on_probes(
-        self, requests: Sequence[tuple[Any, ...]], eager: Callable[..., Any]
+        self, requests: Sequence[tuple[Any, ...]], eager: Callable[..., Any], which: str
     ) -> list[tuple[Any, ...]]:
-        """Return those that are valid requests."""
+        """Return the valid requests that take the example's branch."""
         valid = []
         for request in requests:
             try:
-                self._program.merger([request])
+                branch = self._program.branch_of(self._program.merger([request]))
                 expected = eager(*request)
             except Exception:
                 continue
-            self.require_equal(request, expected, "a request of one sample")
-            valid.append(request)
+            self.require_equal(request, expected, which)
+            valid += [request] * (branch == 0)
         return valid
 
     def why_unmergeable(self, requests: Sequence[tuple[Any, ...]]) -> str | None:
+        """A second line of defence, for what the analysis of the graph may have wrong."""
         alone = [self._program.run([request])[0] for request in requests]
         # Both ways round, as the first request is blind to whatever looks only backwards.
         for step in (1, -1):
             try:
                 together = self._program.run_merged([*requests[::step], requests[0]])[:-1][::step]
+            except (ApartError, SizeError):
+                return None
             except Exception as error:
                 return f"merged requests fail ({error})"
             for merged, single in zip(together, alone, strict=True):
@@ -138,14 +157,17 @@ class Verifier:
             a, b = ours[name].squeeze(), tensor.squeeze()
             if a.shape != b.shape:
                 return f"{name} has shape {list(ours[name].shape)} instead of {list(tensor.shape)}"
-            slack = self._tolerance * max(self._scales.get(name, 0), _scale(b), 0.01) * b.is_floating_point()
-            if not torch.allclose(a.double(), b.double(), rtol=0, atol=slack, equal_nan=True):
-                return f"{name} is off by {float((a.double() - b.double()).abs().max()):.3g}"
+            floor = max(self._scales.get(name, 0), _scale(b), 0.01)
+            slack = self._tolerance * b.double().abs().nan_to_num(0, 0).clamp(min=floor) * b.is_floating_point()
+            # An eager encoder gives NaN for a sample that is all padding, where its graph gives numbers.
+            wrong = ~((a == b) | b.isnan() | ((a.double() - b.double()).abs() <= slack))
+            if wrong.any():
+                return f"{name} is off by {float((a.double() - b.double())[wrong].abs().max()):.3g}"
         return None
 
 
 def _scale(tensor: Tensor) -> float:
-    """Ignores the huge numbers with which models mask scores, as they would excuse any error."""
-    values = tensor.double().abs()
+    """Nearly the largest value. The very largest may be one that masks scores, and would excuse any error."""
+    values = tensor.double().abs().unique()
     values = values[values < 1e8]
-    return float(values.max()) if values.numel() else 0.0
+    return float(values[(len(values) - 1) * 9 // 10]) if len(values) else 0.0

@@ -1,5 +1,6 @@
 """Shows a model, for the length of a ``with`` block, as the ordinary unsharded one that it was written as."""
 
+import types
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from typing import Any
@@ -24,6 +25,20 @@ def disguised(module: nn.Module, cls: type[nn.Module], **attributes: Any) -> Ite
     finally:
         object.__setattr__(module, "__class__", own_class)
         object.__setattr__(module, "__dict__", own_attributes)
+
+
+@contextmanager
+def substituted(model: nn.Module, stand_ins: Mapping[type[nn.Module], type[nn.Module]]) -> Iterator[None]:
+    """Give the modules of some classes the methods of a subclass."""
+    with ExitStack() as stack:
+        for module in model.modules():
+            for base, stand_in in stand_ins.items():
+                if isinstance(module, base):
+                    # The user's subclass keeps its own forward, whose super().forward() then reaches the stand-in.
+                    own = type(module)
+                    cls = stand_in if own is base else types.new_class(own.__name__, (own, stand_in))
+                    stack.enter_context(disguised(module, cls))
+        yield
 
 
 @contextmanager
@@ -81,7 +96,7 @@ class RowsFrom(TorchFunctionMode):
         super().__init__()
         self._fetch = fetch
 
-    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+    def __torch_function__(self, func: Any, classes: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = dict(kwargs or {})
         if func not in (F.embedding, F.embedding_bag):
             return func(*args, **kwargs)

@@ -20,7 +20,7 @@ from lightning_rec.inference.format.manifest import ExportManifest
 from lightning_rec.inference.format.tables import row_bytes
 
 FORMAT = "lightning-rec export"
-VERSION = 1
+VERSION = 2
 _ENCRYPTED = 1
 _READ_BYTES = 1 << 24
 
@@ -28,9 +28,11 @@ _READ_BYTES = 1 << 24
 @dataclass(frozen=True)
 class ExportContents:
     manifest: ExportManifest
-    graph: StoredGraph
+    graphs: list[StoredGraph]
+    """One for each branch."""
     constants: Mapping[str, Tensor]
     read_table: Callable[[int], Tensor]
+    version: int = VERSION
 
 
 def write(path: Path, contents: ExportContents) -> None:
@@ -47,11 +49,16 @@ def write(path: Path, contents: ExportContents) -> None:
     with replacing(path) as partial, zipfile.ZipFile(partial, "x") as archive:
         archive.writestr("description.txt", contents.manifest.describe() + "\n")
         archive.writestr("manifest.json", json.dumps(header, indent=1))
-        archive.writestr("graph.json", json.dumps(contents.graph))
+        for branch, graph in enumerate(contents.graphs):
+            archive.writestr(_graph_member(branch), json.dumps(graph))
         for name, tensor in contents.constants.items():
             _write_tensor(archive, f"constants/{name}", tensor)
         for index in range(len(contents.manifest.tables)):
             _write_tensor(archive, f"tables/{index}", contents.read_table(index))
+
+
+def _graph_member(branch: int) -> str:
+    return f"graphs/{branch}.json" if branch else "graph.json"
 
 
 def _write_tensor(archive: zipfile.ZipFile, name: str, tensor: Tensor) -> None:
@@ -96,7 +103,7 @@ def _contents(archive: zipfile.ZipFile) -> ExportContents:
             f"it has format version {header['version']}, and this release reads up to version {VERSION}. "
             "Upgrade lightning-rec"
         )
-    manifest = ExportManifest.from_json(header["model"])
+    manifest = ExportManifest.from_json(header["model"], header["version"])
     constants = {
         name: _read_tensor(archive, f"constants/{name}", DTYPES[spec["dtype"]], spec["shape"])
         for name, spec in header["constants"].items()
@@ -106,7 +113,8 @@ def _contents(archive: zipfile.ZipFile) -> ExportContents:
         table = manifest.tables[index]
         return _read_tensor(archive, f"tables/{index}", torch.uint8, [table.rows, row_bytes(table.dim, table.dtype)])
 
-    return ExportContents(manifest, json.loads(archive.read("graph.json")), constants, read_table)
+    graphs = [json.loads(archive.read(_graph_member(branch))) for branch in range(len(manifest.branches))]
+    return ExportContents(manifest, graphs, constants, read_table, header["version"])
 
 
 def _read_tensor(archive: zipfile.ZipFile, name: str, dtype: torch.dtype, shape: list[int]) -> Tensor:

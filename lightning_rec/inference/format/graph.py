@@ -24,7 +24,7 @@ def dtype_name(dtype: torch.dtype | torch.layout | torch.memory_format) -> str:
 
 DTYPES = {dtype_name(value): value for value in vars(torch).values() if isinstance(value, torch.dtype)}
 
-_SIZE_ARITHMETIC: dict[str, Callable[..., Any]] = {
+SIZE_ARITHMETIC: dict[str, Callable[..., Any]] = {
     f"python.{name}": getattr(module, name)
     for module, names in (
         (operator, "getitem add sub mul truediv floordiv mod pow neg pos abs eq ne lt le gt ge and_ or_ not_"),
@@ -33,9 +33,9 @@ _SIZE_ARITHMETIC: dict[str, Callable[..., Any]] = {
     )
     for name in names.split()
 }
-_NAMES = {function: name for name, function in _SIZE_ARITHMETIC.items()} | {torch.sym_sqrt: "python.sqrt"}
+_NAMES = {function: name for name, function in SIZE_ARITHMETIC.items()} | {torch.sym_sqrt: "python.sqrt"}
 _REACH_OUTSIDE = frozenset({"aten::from_file", "aten::_print"})
-TORCH_VALUES = {
+_TORCH_VALUES = {
     **DTYPES,
     **{name: getattr(torch, name) for name in ("strided", "contiguous_format", "preserve_format", "channels_last")},
 }
@@ -52,11 +52,11 @@ def operator_name(target: Any) -> str | None:
 
 def operator_of(node: StoredNode) -> Callable[..., Any]:
     name = node["op"]
-    target: Any = _SIZE_ARITHMETIC.get(name)
+    target: Any = SIZE_ARITHMETIC.get(name)
     if target is None and name.count(".") == 2:
         namespace, packet, overload = name.split(".")
         target = getattr(getattr(getattr(torch.ops, namespace, None), packet, None), overload, None)
-    if target is None or not (name in _SIZE_ARITHMETIC or operator_name(target) == name):
+    if target is None or not (name in SIZE_ARITHMETIC or operator_name(target) == name):
         raise ExportError(f"it uses the operator '{name}', which this installation lacks or does not allow")
     # Keywords become part of generated source.
     known = {argument.name for argument in target._schema.arguments} if hasattr(target, "_schema") else set()
@@ -78,6 +78,20 @@ def encode(value: Any, refer: Callable[[fx.Node], dict[str, Any]]) -> Any:
         return value
     if isinstance(value, torch.device):
         return {"device": None}
-    if isinstance(value, torch.dtype | torch.layout | torch.memory_format) and dtype_name(value) in TORCH_VALUES:
+    if isinstance(value, torch.dtype | torch.layout | torch.memory_format) and dtype_name(value) in _TORCH_VALUES:
         return {"torch": dtype_name(value)}
     raise ExportError(f"The model passes {value!r} to an operator, and an export cannot hold such a value.")
+
+
+def decode(value: Any, follow: Callable[[str, Any], Any], device: torch.device) -> Any:
+    """The reverse of :func:`encode`. ``follow`` gets the kind of each reference, and what it names."""
+    if isinstance(value, list):
+        return [decode(item, follow, device) for item in value]
+    if not isinstance(value, dict):
+        return value
+    ((kind, content),) = value.items()
+    if kind == "torch":
+        return _TORCH_VALUES[content]
+    if kind == "float":
+        return float(content)
+    return device if kind == "device" else follow(kind, content)

@@ -1,15 +1,16 @@
 """What an export says about itself: its inputs, outputs and tables."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any, Literal
 
 from tabulate import tabulate
 
+from lightning_rec.inference.format.conditions import Term
 from lightning_rec.inference.format.structure import Path, Template
 from lightning_rec.inference.format.tables import StoredTable
 
 Shape = list[int | str]
-"""A number is a fixed size, and a name a dynamic one. The graph asserts how dynamic sizes relate."""
+"""A number is a fixed size, and a name a dynamic one. The cases say how dynamic sizes relate."""
 
 
 @dataclass(frozen=True)
@@ -65,33 +66,69 @@ class Output:
 
 
 @dataclass(frozen=True)
+class Branch:
+    """What one graph returns. A model that branches on a size has several."""
+
+    outputs: list[Output]
+    result: Template
+    unmergeable: str | None
+    """Why its requests must run one by one, if they must."""
+
+
+@dataclass(frozen=True)
+class Case:
+    """The sizes of requests for which one trace holds, and the branch that serves them."""
+
+    branch: int
+    conditions: dict[str, Term]
+    """By their text."""
+
+
+@dataclass(frozen=True)
 class ExportManifest:
     arguments: list[str]
     inputs: list[Input]
-    outputs: list[Output]
-    result: Template
+    branches: list[Branch]
+    """The first is that of the example."""
+    cases: list[Case]
     tables: list[StoredTable]
     shards: int
     ordinary_tables: dict[str, str]
     """Why each table that is neither quantized nor split is not."""
-    unmergeable: str | None
-    """Why requests must run one by one, if they must."""
     metadata: dict[str, Any]
+    logits: bool = False
+    """Whether the score of a raw row is the sigmoid of the result."""
     output_error: float = 0.0
     """The largest difference from the eager model's result on the example."""
 
+    @property
+    def unmergeable(self) -> str | None:
+        return self.branches[0].unmergeable
+
+    def one_by_one(self, why: str | None) -> "ExportManifest":
+        return replace(self, branches=[replace(self.branches[0], unmergeable=why), *self.branches[1:]])
+
     @classmethod
-    def from_json(cls, data: dict[str, Any]) -> "ExportManifest":
+    def from_json(cls, data: dict[str, Any], version: int) -> "ExportManifest":
+        data = dict(data)
+        if version == 1:
+            data["branches"] = [{key: data.pop(key) for key in ("outputs", "result", "unmergeable")}]
+            # Its graph asserts its conditions, and only the command for the reference ranker stored an encoding.
+            data |= {"cases": [{"branch": 0, "conditions": {}}], "logits": "encoding" in data["metadata"]}
         parsed = {
             "inputs": [Input(**{**item, "path": tuple(item["path"])}) for item in data["inputs"]],
-            "outputs": [Output(**item) for item in data["outputs"]],
+            "branches": [
+                Branch(**{**branch, "outputs": [Output(**item) for item in branch["outputs"]]})
+                for branch in data["branches"]
+            ],
+            "cases": [Case(**case) for case in data["cases"]],
             "tables": [StoredTable(**item) for item in data["tables"]],
         }
         return cls(**{**data, **parsed})
 
     def describe(self) -> str:
         inputs = [(item.name, item.describe()) for item in self.inputs]
-        outputs = [(item.name, _describe_tensor(item.dtype, item.shape)) for item in self.outputs]
+        outputs = [(item.name, _describe_tensor(item.dtype, item.shape)) for item in self.branches[0].outputs]
         sections = [
             tabulate(inputs, ["Input", "Expected"], disable_numparse=True),
             tabulate(outputs, ["Output", "Returned"], disable_numparse=True),
@@ -104,6 +141,10 @@ class ExportManifest:
             headers = ["Table", "Rows", "Width", "Type", "Bytes", "In fp32", "Max error", "Relative error"]
             sections.append(tabulate(rows, headers, floatfmt=".2g", intfmt=",", disable_numparse=[0]))
         notes = [f"Table '{name}' is an ordinary tensor: {why}." for name, why in self.ordinary_tables.items()]
+        if len(self.cases) > 1:
+            notes.append(f"Further traces, for smaller sizes: {len(self.cases) - 1}.")
+        if "encoding" in self.metadata:
+            notes.append(f"predict_rows returns {'the sigmoid of ' * self.logits}the result.")
         notes += [
             f"Row shards: {self.shards}.",
             f"Largest difference from the eager model on the example: {self.output_error:.2g}.",

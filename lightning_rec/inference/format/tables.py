@@ -2,6 +2,7 @@
 
 A row of ``fp32`` or ``fp16`` is its values. A row of ``int8`` or ``int4`` is an fp16 scale, an fp16 bias and
 then the unsigned codes (two to a byte for ``int4``, low half first), and stands for ``code * scale + bias``.
+Either is in the table's ``unit``.
 """
 
 import math
@@ -17,6 +18,8 @@ BITS = {"fp32": 32, "fp16": 16, "int8": 8, "int4": 4}
 _FLOATS = {"fp32": torch.float32, "fp16": torch.float16}
 _SCALE_AND_BIAS_BYTES = 4
 _CHUNK_VALUES = 1 << 22
+# Values are lifted to below 2 ** this. FBGEMM's CUDA kernel decodes in fp16, and needs room above them.
+_LIFTED_EXPONENT = 9
 
 
 @dataclass(frozen=True)
@@ -29,6 +32,8 @@ class StoredTable:
     """The largest difference between a stored value and its fp32 original."""
     relative_error: float
     """The norm of all differences over the norm of the original table."""
+    unit: float = 1.0
+    """What a stored 1 stands for: a power of two that lifts small values to where fp16 has all its digits."""
 
     @property
     def bytes(self) -> int:
@@ -47,37 +52,47 @@ def pack(name: str, weight: Tensor, dtype: str) -> tuple[StoredTable, Tensor]:
     if dtype == "fp32":
         return StoredTable(name, rows, dim, dtype, 0.0, 0.0), _pack_rows(weight.detach().float().cpu(), dtype)
 
+    peak = max(abs(float(bound)) for bound in weight.detach().aminmax())
+    unit = 2.0 ** min(max(math.frexp(peak)[1] - _LIFTED_EXPONENT, -120), 0)
     packed = torch.empty(rows, row_bytes(dim, dtype), dtype=torch.uint8)
     largest = squared_error = squared_norm = 0.0
     step = max(1, _CHUNK_VALUES // dim)
     for chunk, stored in zip(weight.detach().split(step), packed.split(step), strict=True):
         chunk = chunk.float().cpu()
-        stored.copy_(_pack_rows(chunk, dtype))
-        error = unpack(stored, dim, dtype) - chunk
+        stored.copy_(_pack_rows(chunk / unit, dtype))
+        error = unpack(stored, dim, dtype) * unit - chunk
         if not error.isfinite().all():
             raise ExportError(
                 f"Table '{name}' has values that {dtype} cannot hold: NaN, infinite, or beyond fp16's 65504. "
                 "Check whether training diverged, or export with table_dtype='fp32'."
             )
         largest = max(largest, float(error.abs().max()))
-        squared_error += float(error.square().sum())
-        squared_norm += float(chunk.square().sum())
+        squared_error += float((error / unit).square().sum())
+        squared_norm += float((chunk / unit).square().sum())
     relative = math.sqrt(squared_error / squared_norm) if squared_norm else 0.0
-    return StoredTable(name, rows, dim, dtype, largest, relative), packed
+    return StoredTable(name, rows, dim, dtype, largest, relative, unit), packed
 
 
 def _pack_rows(values: Tensor, dtype: str) -> Tensor:
     if dtype in _FLOATS:
         return values.to(_FLOATS[dtype]).contiguous().view(torch.uint8)
-    # The operator takes widths that divide by 4. Padding with zeros could widen a row's range.
-    dim = values.shape[1]
-    padded = F.pad(values, (0, -dim % 4), mode="replicate").contiguous()
-    fused: Tensor = torch.ops.fbgemm.FloatToFusedNBitRowwiseQuantizedSBHalf(padded, BITS[dtype])
-    return fused.roll(_SCALE_AND_BIAS_BYTES, dims=1)[:, : row_bytes(dim, dtype)]
+    steps = 2 ** BITS[dtype] - 1
+    low, high = values.aminmax(dim=1, keepdim=True)
+    bias = low.half()
+    exact = ((high - bias) / steps).clamp(min=0)
+    scale = exact.half()
+    # A subnormal scale has few digits. Rounded down, it would leave the greatest values many steps out of reach.
+    short = (scale < exact) & (scale < torch.finfo(torch.float16).tiny)
+    scale = scale.nextafter(torch.ones_like(scale)).where(short, scale)
+    codes = ((values - bias) / scale).nan_to_num(0, 0, 0).round().clamp(0, steps).to(torch.uint8)
+    if dtype == "int4":
+        codes = F.pad(codes, (0, values.shape[1] % 2))
+        codes = codes[:, ::2] | codes[:, 1::2] << 4
+    return torch.cat([torch.cat([scale, bias], dim=1).view(torch.uint8), codes], dim=1)
 
 
 def unpack(packed: Tensor, dim: int, dtype: str) -> Tensor:
-    """The fp32 values that rows of bytes stand for. Uses no FBGEMM kernel, so that it can check them."""
+    """The values of some rows, in their table's unit. Uses no FBGEMM kernel, so that it can check them."""
     if dtype in _FLOATS:
         return packed.view(_FLOATS[dtype]).float()
     head = packed[:, :_SCALE_AND_BIAS_BYTES].flatten().clone()

@@ -37,4 +37,7 @@ class GraphBuilder:
 
     def finish(self, outputs: Any) -> fx.GraphModule:
         self.graph.output(self._tracer.create_arg(outputs))
-        return fx.GraphModule(self._root, self.graph)
+        module = fx.GraphModule(self._root, self.graph)
+        # That cycle would keep the tables until Python's next full collection.
+        module.graph.owning_module = None
+        return module

@@ -16,7 +16,7 @@ def require_type(values: Sequence[object], expected: type, name: str) -> None:
 
 
 def converted(tensor: Tensor, dtype: torch.dtype, name: str) -> Tensor:
-    """``tensor`` on the CPU as ``dtype``, unless an integer type cannot hold a value, or a float type would overflow."""
+    """``tensor`` on the CPU as ``dtype``, unless an integer type cannot hold a value, or a float overflows."""
     if tensor.dtype == dtype:
         return tensor.cpu()
     if tensor.is_complex() or (tensor.is_floating_point() and not dtype.is_floating_point):

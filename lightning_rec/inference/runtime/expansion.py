@@ -1,14 +1,16 @@
 """Turns a stored graph into an FX graph that runs."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from typing import Any
 
+import torch.nn.functional as F
 from torch import Tensor
 
-from lightning_rec.inference.format.graph import TORCH_VALUES, StoredGraph, StoredNode, operator_of
+from lightning_rec.inference.format.graph import StoredGraph, StoredNode, decode, operator_of
 from lightning_rec.inference.runtime import checks
 from lightning_rec.inference.runtime.builder import Value
 from lightning_rec.inference.runtime.lookups import Buckets, LookupBuilder
+from lightning_rec.inference.runtime.merging import SAMPLE_STARTS
 
 
 class Expansion:
@@ -54,23 +56,27 @@ class Expansion:
         if node["op"] == "rec.check_ids":
             names = [options["name"]], [options["table"]], [options["rows"]]
             return lookups.builder.call(checks.checked_ids, *args, None, *names)
+        if node["op"] == "rec.all_in_request":
+            return lookups.builder.call(_all_in_request, *args, self.input(SAMPLE_STARTS))
+        if node["op"] == "aten._pack_padded_sequence.default":
+            # It takes its lengths on the CPU, and a stored graph knows only one device.
+            args[1] = args[1].cpu()
         if node["op"] == "python.getitem" and isinstance(args[0], tuple):
             return args[0][args[1]]
         kwargs = {name: self._decode(value) for name, value in options.items()}
         return lookups.builder.call(operator_of(node), *args, **kwargs)
 
     def _decode(self, value: Any) -> Any:
-        if isinstance(value, list):
-            return [self._decode(item) for item in value]
-        if not isinstance(value, dict):
-            return value
-        ((kind, content),) = value.items()
-        decoders: dict[str, Callable[[Any], Any]] = {
-            "node": self._values.__getitem__,
-            "input": self.input,
-            "constant": lambda name: self.lookups.builder.constant(self._constants[name]),
-            "float": float,
-            "device": lambda _: self.lookups.store.devices[0],
-            "torch": TORCH_VALUES.__getitem__,
-        }
-        return decoders[kind](content)
+        return decode(value, self._follow, self.lookups.store.devices[0])
+
+    def _follow(self, kind: str, name: Any) -> Value:
+        if kind == "constant":
+            return self.lookups.builder.constant(self._constants[name])
+        return self.input(name) if kind == "input" else self._values[name]
+
+
+def _all_in_request(flags: Tensor, sample_starts: Tensor) -> Tensor:
+    """For each flag, whether all those of its request are set."""
+    edges = sample_starts * len(flags) // sample_starts[-1]
+    unset = F.pad(flags.logical_not().cumsum(0), (1, 0))[edges].diff()
+    return (unset == 0).repeat_interleave(edges.diff().to(flags.device))

@@ -15,12 +15,15 @@ from fbgemm_gpu.split_embedding_configs import SparseType
 from fbgemm_gpu.split_table_batched_embeddings_ops_common import EmbeddingLocation, PoolingMode, round_up
 from torch import Tensor
 
+from lightning_rec.inference.format.errors import ExportError
 from lightning_rec.inference.format.graph import DTYPES
-from lightning_rec.inference.format.tables import StoredTable, block_rows, row_bytes, shard_of
+from lightning_rec.inference.format.tables import BITS, StoredTable, block_rows, row_bytes, shard_of
 from lightning_rec.inference.runtime import checks
 from lightning_rec.inference.runtime.builder import GraphBuilder, Value
 
 fbgemm = torch.ops.fbgemm
+# FBGEMM compiles its CUDA kernel for rows of up to these sizes, scale and bias included.
+_CUDA_ROW_BYTES = {"fp32": 8192, "fp16": 8192, "int8": 4096, "int4": 2048}
 
 
 class BagNodes(NamedTuple):
@@ -45,23 +48,31 @@ class KernelRows:
         self.devices = [devices[shard % len(devices)] for shard in range(shards)]
         self.on_cpu = devices[0].type == "cpu"
         self._read = read
-        self._buffers: dict[tuple[int, ...], list[Tensor]] = {}
+        self._buffers: dict[tuple[tuple[int, int], ...], list[Tensor]] = {}
+        for table in [] if self.on_cpu else tables:
+            widest = (_CUDA_ROW_BYTES[table.dtype] - row_bytes(0, table.dtype)) * 8 // BITS[table.dtype] // 8 * 8
+            if table.dim > widest:
+                raise ExportError(
+                    f"table '{table.name}' has width {table.dim}, but FBGEMM's CUDA kernel takes {table.dtype} rows "
+                    f"of width {widest} at most. Load it on the CPU, or export it with narrower tables or another "
+                    "table_dtype"
+                )
 
-    def width(self, table: int) -> int:
-        """The table's width as the kernel sees it: whole bytes on the CPU, whole vectors on CUDA."""
-        multiple = (2 if self.tables[table].dtype == "int4" else 1) if self.on_cpu else 8
-        return int(round_up(self.tables[table].dim, multiple))
+    def widths(self, tables: Sequence[int], pooled: bool) -> list[int]:
+        """The widths as the kernel sees them: whole bytes on the CPU, whole vectors on CUDA, and equal if unpooled."""
+        described = [self.tables[table] for table in tables]
+        widths = [int(round_up(table.dim, 1 + (table.dtype == "int4") if self.on_cpu else 8)) for table in described]
+        return widths if pooled else [max(widths)] * len(widths)
 
-    def kernel_arguments(self, tables: Sequence[int], shard: int) -> dict[str, Any]:
+    def kernel_arguments(self, tables: Sequence[int], widths: list[int], shard: int) -> dict[str, Any]:
         """All arguments of the kernel that do not depend on the request, for features of these tables."""
         # The CPU kernel takes a table to end where the next feature's begins, so they must lie in that order.
-        runs = [(table, len(list(features))) for table, features in groupby(tables)]
+        runs = [(table, len(list(features))) for table, features in groupby(zip(tables, widths, strict=True))]
         order = tuple(table for table, _ in runs)
         if order not in self._buffers:
             self._buffers[order] = self._lay_out(order)
-        starts = accumulate(map(self._shard_bytes, order), initial=0)
+        starts = accumulate((self._shard_bytes(*table) for table in order), initial=0)
         kinds = [self.tables[table].dtype for table in tables]
-        widths = [self.width(table) for table in tables]
         place = EmbeddingLocation.HOST if self.on_cpu else EmbeddingLocation.DEVICE
 
         def tensor(values: list[int], dtype: torch.dtype) -> Tensor:
@@ -92,19 +103,19 @@ class KernelRows:
     def _alignment(self) -> int:
         return 1 if self.on_cpu else 16
 
-    def _row_bytes(self, table: int) -> int:
-        return int(round_up(row_bytes(self.width(table), self.tables[table].dtype), self._alignment))
+    def _row_bytes(self, table: int, width: int) -> int:
+        return int(round_up(row_bytes(width, self.tables[table].dtype), self._alignment))
 
-    def _shard_bytes(self, table: int) -> int:
-        return int(round_up(block_rows(self.tables[table], len(self.devices)) * self._row_bytes(table), 128))
+    def _shard_bytes(self, table: int, width: int) -> int:
+        return int(round_up(block_rows(self.tables[table], len(self.devices)) * self._row_bytes(table, width), 128))
 
-    def _lay_out(self, order: tuple[int, ...]) -> list[Tensor]:
-        sizes = [self._shard_bytes(table) for table in order]
+    def _lay_out(self, order: tuple[tuple[int, int], ...]) -> list[Tensor]:
+        sizes = [self._shard_bytes(*table) for table in order]
         buffers = [torch.empty(sum(sizes), dtype=torch.uint8, device=device) for device in self.devices]
-        for table, start in zip(order, accumulate(sizes, initial=0), strict=False):
+        for (table, width), start in zip(order, accumulate(sizes, initial=0), strict=False):
             packed = self._read(table)
             for shard, buffer in enumerate(buffers):
-                rows = shard_of(self.tables[table], packed, shard, len(buffers), self._row_bytes(table))
+                rows = shard_of(self.tables[table], packed, shard, len(buffers), self._row_bytes(table, width))
                 buffer[start : start + rows.numel()] = rows.flatten()
         return buffers
 
@@ -155,7 +166,10 @@ class LookupBuilder:
     def pooled(self, buckets: Buckets, tables: list[int], means: list[bool]) -> Value:
         """``[B, total width]``: the sum or the mean of each bag, feature by feature."""
         first, *others = self._run_shards(buckets.bags, tables, PoolingMode.SUM)
-        result = self._without_padding(sum(others, first), tables)
+        result = self._without_padding(sum(others, first), tables, self.store.widths(tables, pooled=True))
+        described = [self.store.tables[table] for table in tables]
+        if any(table.unit != 1 for table in described):
+            result = result * self._constant([t.unit for t in described for _ in range(t.dim)], torch.float32)
         if not any(means):
             return result
         # No shard can take the mean, as none sees the whole bag.
@@ -166,7 +180,8 @@ class LookupBuilder:
     def sequence(self, buckets: Buckets, tables: list[int]) -> Value:
         """One ``[ids, width]`` tensor per feature."""
         counts = self._whole_lengths(buckets.bags, tables).sum(1)
-        return self._rows(buckets, tables).tensor_split(counts.cumsum(0)[:-1].cpu())
+        parts = self._rows(buckets, tables).tensor_split(counts.cumsum(0)[:-1].cpu())
+        return tuple(self._in_unit(parts[index], table) for index, table in enumerate(tables))
 
     def embedding(self, ids: Value, name: str, table: int, dtype: str) -> Value:
         """``F.embedding``."""
@@ -174,7 +189,7 @@ class LookupBuilder:
         one_bag = BagNodes(flat.new_full((1, 1), flat.numel()), flat)
         rows = self._rows(self.bucketize(one_bag, [name], [table], sequence=True), [table])
         shape = ids.unsqueeze(-1).shape
-        return rows.unflatten(0, shape).squeeze(-2).to(DTYPES[dtype])
+        return self._in_unit(rows, table).unflatten(0, shape).squeeze(-2).to(DTYPES[dtype])
 
     def embedding_bag(
         self,
@@ -205,13 +220,17 @@ class LookupBuilder:
     def _shards(self) -> int:
         return len(self.store.devices)
 
-    def _constant(self, values: Sequence[int], dtype: torch.dtype = torch.int64) -> Value:
+    def _constant(self, values: Sequence[float], dtype: torch.dtype = torch.int64) -> Value:
         return self.builder.constant(torch.tensor(values, dtype=dtype, device=self.store.devices[0]))
 
     def _rows(self, buckets: Buckets, tables: list[int]) -> Value:
         parts = self._run_shards(buckets.bags, tables, PoolingMode.NONE)
         rows = parts[0] if self._shards == 1 else torch.cat(parts).index_select(0, buckets.unbucketize)
-        return self._without_padding(rows, tables[:1])
+        return self._without_padding(rows, tables[:1], self.store.widths(tables, pooled=False)[:1])
+
+    def _in_unit(self, rows: Value, table: int) -> Value:
+        unit = self.store.tables[table].unit
+        return rows if unit == 1 else rows * unit
 
     def _run_shards(self, bags: BagNodes, tables: list[int], pooling: PoolingMode) -> list[Value]:
         lengths = bags.lengths.view(self._shards, -1)
@@ -227,7 +246,7 @@ class LookupBuilder:
 
         home, results = self.store.devices[0], []
         for shard, device in enumerate(self.store.devices):
-            fixed = self.store.kernel_arguments(tables, shard)
+            fixed = self.store.kernel_arguments(tables, self.store.widths(tables, pooling != PoolingMode.NONE), shard)
             results.append(
                 self.builder.call(
                     fbgemm.int_nbit_split_embedding_codegen_lookup_function.default,
@@ -241,8 +260,7 @@ class LookupBuilder:
         # Results come home only after every device has been given its work.
         return [moved(result, device, home) for result, device in zip(results, self.store.devices, strict=True)]
 
-    def _without_padding(self, result: Value, tables: list[int]) -> Value:
-        widths = [self.store.width(table) for table in tables]
+    def _without_padding(self, result: Value, tables: list[int], widths: list[int]) -> Value:
         starts = accumulate(widths, initial=0)
         columns = [
             start + column

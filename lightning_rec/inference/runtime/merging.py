@@ -5,21 +5,36 @@ Each input's tensors are first laid end to end. Checking and reordering their va
 
 from collections.abc import Hashable, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
-from torchrec.sparse.jagged_tensor import KeyedJaggedTensor
 
+from lightning_rec.inference.format.conditions import Place
 from lightning_rec.inference.format.graph import DTYPES
 from lightning_rec.inference.format.manifest import Input
 from lightning_rec.inference.format.structure import follow
 from lightning_rec.inference.runtime import checks
 from lightning_rec.inference.runtime.builder import GraphBuilder, Value
-from lightning_rec.inference.runtime.pieces import Extents, by_feature, join
+from lightning_rec.inference.runtime.pieces import by_feature, join, starts_of
 
 Request = Sequence[Any]
+SAMPLE_STARTS = "sample starts"
 fbgemm = torch.ops.fbgemm
+
+
+class Load(NamedTuple):
+    """How much a request or a call holds. Bytes are counted in the types that the model takes."""
+
+    samples: float
+    ids: float
+    bytes: float
+
+    def plus(self, other: "Load") -> "Load":
+        return Load(self.samples + other.samples, self.ids + other.ids, self.bytes + other.bytes)
+
+    def within(self, limit: "Load") -> bool:
+        return self.samples <= limit.samples and self.ids <= limit.ids and self.bytes <= limit.bytes
 
 
 @dataclass(frozen=True)
@@ -27,8 +42,8 @@ class Merged:
     tensors: dict[str, Tensor]
     samples: list[int]
     """Each request's number of samples."""
-    ids: dict[str, list[int]]
-    """For each run of bags, each request's number of ids."""
+    shares: dict[Place, list[int]]
+    """For the dimension along which a tensor was joined, its size in each request."""
 
 
 class Merger:
@@ -44,62 +59,57 @@ class Merger:
             merged |= _join(builder, item)
         self.graph = builder.finish({k: v if device.type == "cpu" else v.to(device) for k, v in merged.items()})
 
-    def __call__(self, requests: Sequence[Request]) -> Merged:
-        self._check_arity(requests)
-        tensors: dict[str, Tensor] = {}
-        samples: dict[str, Extents] = {}
-        ids: dict[str, Extents] = {}
+    def __call__(self, requests: Sequence[Request], limit: Load | None = None) -> Merged:
+        columns = self._columns(requests)
+        if limit and len(requests) > 1 and not self._load(columns, samples=0).within(limit):
+            raise MemoryError("The requests are too large to share a call.")
+        shares: dict[Place, list[int]] = {}
+        samples: dict[str, list[int]] = {}
+        ids: dict[str, list[int]] = {}
         for item in self._inputs:
-            values = _column(requests, item)
-            if item.role == "constant":
-                _check_constant(item, values)
-            elif item.role == "features":
-                samples[item.name], ids[item.name] = _collect_features(item, values, tensors)
-            elif item.role == "whole":
-                tensors[item.name] = _checked_shape(item, values[0])
-            else:
-                # One is enough, since tensors whose other sizes differ cannot be joined.
-                _checked_shape(item, values[0])
-                checks.require_type(values, Tensor, item.name)
-                tensors[item.name] = join(values, DTYPES[item.dtypes[item.name]], item.name)
-                sizes = Extents.of([value.shape[0] for value in values])
+            if item.role == "features":
+                lengths, *per_id = item.dtypes
+                bags = list(map(Tensor.numel, columns[lengths]))
+                for number in set(bags):
+                    _check_bags_per_key(item, number, len(item.keys))
+                shares[lengths, 1] = samples[item.name] = [number // len(item.keys) for number in bags]
+                ids[item.name] = list(map(Tensor.numel, columns[per_id[0]]))
+                shares |= {(name, 0): ids[item.name] for name in per_id}
+            elif item.role not in ("constant", "whole"):
+                shares[item.name, 0] = sizes = [tensor.shape[0] for tensor in columns[item.name]]
                 if item.role != "entries":
-                    samples[item.name] = Extents.of([n - 1 for n in sizes.each]) if item.include_last_offset else sizes
-                elif ids.setdefault(item.run or "", sizes).each != sizes.each:
+                    samples[item.name] = [size - 1 for size in sizes] if item.include_last_offset else sizes
+                elif ids.setdefault(item.run or "", sizes) != sizes:
                     raise ValueError(f"'{item.name}' must have as many entries as '{item.run}'.")
 
-        first = next((sizes.each for sizes in samples.values()), [1] * len(requests))
-        for name, (counts, _) in samples.items():
+        first = next(iter(samples.values()), [1] * len(requests))
+        for name, counts in samples.items():
             if min(counts) < 1:
                 raise ValueError(f"'{name}' holds no sample. A request needs at least one.")
             if self._same_samples and counts != first:
-                found = ", ".join(f"{sum(sizes.each)} in '{name}'" for name, sizes in samples.items())
+                found = ", ".join(f"{sum(counts)} in '{name}'" for name, counts in samples.items())
                 raise ValueError(f"The inputs must hold the same number of samples, but there are {found}.")
 
-        arguments: list[Tensor] = []
+        sample_starts, arguments = starts_of(first), []
         for item in self._inputs:
-            arguments += [tensors[name] for name in item.dtypes]
+            for name, dtype in item.dtypes.items():
+                # A copy even of one tensor, since a model may write into its inputs.
+                whole = item.role == "whole"
+                arguments.append(columns[name][0].clone() if whole else join(columns[name], DTYPES[dtype], name))
             if item.role in ("features", "offsets", "lengths"):
-                arguments += [samples[item.name].starts, ids[item.run or item.name].starts]
-        return Merged(self.graph.forward(*arguments), first, {run: sizes.each for run, sizes in ids.items()})
+                own = sample_starts if self._same_samples else starts_of(samples[item.name])
+                arguments += [own, starts_of(ids[item.run or item.name])]
+        return Merged(self.graph.forward(*arguments) | {SAMPLE_STARTS: sample_starts}, first, shares)
 
-    def measure(self, request: Request) -> tuple[int, int]:
-        """A request's number of samples and of ids, without reading its values."""
-        self._check_arity([request])
-        samples, ids = [], 0
+    def measure(self, request: Request) -> Load:
+        """How much a request holds, without reading its values."""
+        columns, samples = self._columns([request], as_given=True), 1
         for item in self._inputs:
-            (value,) = _column([request], item)
             if item.role == "features":
-                checks.require_type([value], KeyedJaggedTensor, item.name)
-                samples.append(value.stride())
-                ids += value.values().numel()
-            elif item.role != "constant":
-                _checked_shape(item, value)
-                if item.role in ("samples", "offsets", "lengths"):
-                    samples.append(len(value) - item.include_last_offset)
-                if item.role not in ("offsets", "lengths") and not value.is_floating_point():
-                    ids += value.numel()
-        return max(samples, default=1), ids
+                samples = max(samples, _column([request], item)[0].stride())
+            elif item.role in ("samples", "offsets", "lengths"):
+                samples = max(samples, len(columns[item.name][0]) - item.include_last_offset)
+        return self._load(columns, samples)
 
     def kind(self, request: Request) -> Hashable:
         """Equal for requests whose tensors can be joined, as their sizes past the first are the same."""
@@ -109,10 +119,34 @@ class Merger:
         except (AttributeError, TypeError):
             return None
 
-    def _check_arity(self, requests: Sequence[Request]) -> None:
+    def _columns(self, requests: Sequence[Request], as_given: bool = False) -> dict[str, list[Tensor]]:
+        """For each input of the graph, the tensor of each request. ``as_given`` leaves features in their order."""
         if wrong := set(map(len, requests)) - {len(self._arguments)}:
             names = ", ".join(self._arguments)
             raise TypeError(f"The model takes the arguments ({names}), but a request has {wrong.pop()}.")
+        columns: dict[str, list[Tensor]] = {}
+        for item in self._inputs:
+            values = _column(requests, item)
+            if item.role == "constant":
+                _check_constant(item, values)
+            elif item.role == "features":
+                columns |= _feature_columns(item, values, as_given)
+            else:
+                checks.require_type(values, Tensor, item.name)
+                # One is enough, since tensors whose other sizes differ cannot be joined.
+                _check_shape(item, values[0])
+                columns[item.name] = values
+        return columns
+
+    def _load(self, columns: dict[str, list[Tensor]], samples: int) -> Load:
+        ids = size = 0
+        for item in self._inputs:
+            for name, dtype in item.dtypes.items():
+                count = sum(map(Tensor.numel, columns[name]))
+                size += count * DTYPES[dtype].itemsize
+                cuts = item.role in ("offsets", "lengths") or name == f"{item.name}.lengths"
+                ids += 0 if cuts or DTYPES[dtype].is_floating_point else count
+        return Load(samples, ids, size)
 
 
 def _column(requests: Sequence[Request], item: Input) -> list[Any]:
@@ -128,41 +162,35 @@ def _check_constant(item: Input, values: Sequence[Any]) -> None:
             raise ValueError(f"'{item.name}' was fixed as {item.value!r} at export, but is {value!r}.")
 
 
-def _checked_shape(item: Input, tensor: Tensor) -> Tensor:
-    checks.require_type([tensor], Tensor, item.name)
+def _check_shape(item: Input, tensor: Tensor) -> None:
     shape = tensor.shape
     if len(shape) != len(item.shape) or any(
         isinstance(expected, int) and size != expected for size, expected in zip(shape, item.shape, strict=True)
     ):
         raise ValueError(f"'{item.name}' has shape {list(shape)}, but the model takes {item.describe()}.")
-    return tensor
 
 
-def _collect_features(
-    item: Input, features: Sequence[KeyedJaggedTensor], tensors: dict[str, Tensor]
-) -> tuple[Extents, Extents]:
-    """Add the joined tensors to ``tensors``, and return the requests' numbers of samples and of ids."""
+def _feature_columns(item: Input, features: Sequence[Any], as_given: bool) -> dict[str, list[Tensor]]:
+    # Only for a model that takes one, as TorchRec loads Dynamo.
+    from torchrec import KeyedJaggedTensor
+
     checks.require_type(features, KeyedJaggedTensor, item.name)
     if any(map(KeyedJaggedTensor.variable_stride_per_key, features)):
         raise ValueError(f"'{item.name}' has a batch size per key. Give every key one bag per sample.")
     keys = list(map(KeyedJaggedTensor.keys, features))
     # Requests tend to share their strings, and a string is found equal to itself without being read.
-    if keys[0] != item.keys or keys.count(keys[0]) != len(keys):
-        features = [one if one.keys() == item.keys else _in_key_order(item, one) for one in features]
-
+    if not as_given and (keys[0] != item.keys or keys.count(keys[0]) != len(keys)):
+        features = [
+            one if one.keys() == item.keys else KeyedJaggedTensor(item.keys, *_in_key_order(item, one))
+            for one in features
+        ]
     lengths = list(map(KeyedJaggedTensor.lengths, features))
     values = list(map(KeyedJaggedTensor.values, features))
     # One is enough, since tensors of different ranks cannot be joined.
     if lengths[0].dim() != 1 or values[0].dim() != 1:
         raise ValueError(f"The values and lengths of '{item.name}' must each have one dimension.")
-    parts = [lengths, values, [_weights(item, one) for one in features] if item.weighted else []]
-    for (name, dtype), part in zip(item.dtypes.items(), parts, strict=False):
-        tensors[name] = join(part, DTYPES[dtype], name)
-    bags, ids = list(map(Tensor.numel, lengths)), Extents.of(list(map(Tensor.numel, values)))
-    count = len(item.keys)
-    for number in set(bags):
-        _check_bags_per_key(item, number, count)
-    return Extents.of([number // count for number in bags]), ids
+    weights = [[_weights(item, one) for one in features]] if item.weighted else []
+    return dict(zip(item.dtypes, [lengths, values, *weights], strict=True))
 
 
 def _check_bags_per_key(item: Input, bags: int, keys: int) -> None:
@@ -170,14 +198,15 @@ def _check_bags_per_key(item: Input, bags: int, keys: int) -> None:
         raise ValueError(f"'{item.name}' has {bags} lengths for {keys} keys. Give every key one per sample.")
 
 
-def _weights(item: Input, features: KeyedJaggedTensor) -> Tensor:
+def _weights(item: Input, features: Any) -> Tensor:
     weights = features.weights_or_none()
     if weights is None:
         raise ValueError(f"'{item.name}' has no weights, but the model takes one per id.")
     return checks.checked_weights(weights, features.values(), item.name)
 
 
-def _in_key_order(item: Input, features: KeyedJaggedTensor) -> KeyedJaggedTensor:
+def _in_key_order(item: Input, features: Any) -> tuple[Tensor, Tensor | None, Tensor]:
+    """The values, weights and lengths of the features that the model takes."""
     keys = list(features.keys())
     if missing := [key for key in item.keys if key not in keys]:
         raise KeyError(f"'{item.name}' lacks the features {missing}. It has {keys}.")
@@ -188,7 +217,7 @@ def _in_key_order(item: Input, features: KeyedJaggedTensor) -> KeyedJaggedTensor
     lengths, values, weights = fbgemm.permute_2D_sparse_data(
         order, lengths.reshape(len(keys), -1), features.values(), weights
     )
-    return KeyedJaggedTensor(item.keys, values, weights, lengths.flatten())
+    return values, weights, lengths.flatten()
 
 
 def _join(builder: GraphBuilder, item: Input) -> dict[str, Value]:

@@ -2,7 +2,6 @@
 
 from array import array
 from itertools import accumulate
-from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -12,16 +11,9 @@ from lightning_rec.inference.runtime import checks
 fbgemm = torch.ops.fbgemm
 
 
-class Extents(NamedTuple):
-    """The sizes of pieces that lie end to end."""
-
-    each: list[int]
-    starts: Tensor
-    """Where each piece starts, and where the last ends."""
-
-    @classmethod
-    def of(cls, each: list[int]) -> "Extents":
-        return cls(each, torch.frombuffer(array("q", list(accumulate(each, initial=0))), dtype=torch.int64))
+def starts_of(sizes: list[int]) -> Tensor:
+    """Where each of some pieces starts, and where the last ends."""
+    return torch.frombuffer(array("q", list(accumulate(sizes, initial=0))), dtype=torch.int64)
 
 
 def join(tensors: list[Tensor], dtype: torch.dtype, name: str) -> Tensor:

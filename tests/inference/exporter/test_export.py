@@ -137,7 +137,6 @@ UNEXPORTABLE = {
     "NumPy": (lambda m, rows: torch.from_numpy(rows.numpy()), r"cannot trace the model at .*test_export.py"),
     "custom operator": (lambda m, rows: twice(rows), "uses 'twice.default'"),
     "randomness": (lambda m, rows: rows + torch.rand(4), "differs from the eager model on the example"),
-    "branch on one sample": (lambda m, rows: rows if len(rows) > 1 else -rows, "on a request of one sample"),
     "loop over samples": (lambda m, rows: torch.stack(list(rows)), "one batch size only"),
     "state": (counts_calls, "changes its own weights or buffers"),
     "foreign result": (lambda m, rows: {"ok": rows, "bad": {1, 2}}, r"result\['bad'\] is a set"),

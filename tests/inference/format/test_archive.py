@@ -13,8 +13,8 @@ from lightning_rec.inference import ExportError, export, load
 from lightning_rec.inference.format import archive
 from tests.inference.models import KeyedJaggedTensor, Scorer, assert_eager, plain
 
-# Written by release 0.1.0, with the eager model's results beside them. Never regenerate these: add new ones.
-FORMAT_1 = Path(__file__).parents[1] / "format_1"
+# Each was written by the release of its format, with the eager model's results beside it. Never regenerate these.
+FIXTURES = Path(__file__).parents[1]
 
 
 def from_json(value):
@@ -26,11 +26,24 @@ def from_json(value):
     return value and [from_json(item) for item in value]
 
 
-@pytest.mark.parametrize("name", ["collections_int8", "plain_int4", "ordinary_fp16"])
-def test_exports_of_format_1_still_give_their_results(name):
-    recorded = from_json(json.loads((FORMAT_1 / f"{name}.json").read_text()))
-    results = load(FORMAT_1 / f"{name}.lrec").predict_many(recorded["requests"])
-    torch.testing.assert_close(plain(results), recorded["results"])
+@pytest.mark.parametrize(
+    ("name", "verdict"),
+    [
+        ("format_1/collections_int8", "Requests are merged"),
+        ("format_1/plain_int4", "Requests are merged"),
+        ("format_1/ordinary_fp16", "Requests are merged"),
+        # The file itself says that its requests may be merged.
+        ("format_1/mixing_fp32", "Requests run one by one: aten.max.default may give"),
+        ("format_2/branches_int8", "Requests are merged"),
+    ],
+)
+def test_exports_of_every_format_give_their_results_and_merge_only_if_cleared(name, verdict):
+    recorded, predictor = (
+        from_json(json.loads((FIXTURES / f"{name}.json").read_text())),
+        load(FIXTURES / f"{name}.lrec"),
+    )
+    torch.testing.assert_close(plain(predictor.predict_many(recorded["requests"])), recorded["results"])
+    assert verdict in predictor.describe()
 
 
 def rewritten(source, target, member, change):
@@ -46,8 +59,8 @@ def rewritten(source, target, member, change):
 
 
 def test_a_newer_format_is_refused_by_name(scorer, tmp_path):
-    path = rewritten(scorer[1], tmp_path / "new.lrec", "manifest.json", lambda m: m.update(version=2, model=None))
-    with pytest.raises(ExportError, match=r"new.lrec.*format version 2.*Upgrade"):
+    path = rewritten(scorer[1], tmp_path / "new.lrec", "manifest.json", lambda m: m.update(version=3, model=None))
+    with pytest.raises(ExportError, match=r"new.lrec.*format version 3.*Upgrade"):
         load(path)
 
 

@@ -5,7 +5,17 @@ import torch
 from torch import nn
 
 from lightning_rec.inference import ExportError, export, load
-from tests.inference.models import Collections, Function, Plain, assert_eager, plain
+from tests.inference.models import (
+    ROWS,
+    Collections,
+    EmbeddingCollection,
+    EmbeddingConfig,
+    Function,
+    Plain,
+    Scorer,
+    assert_eager,
+    plain,
+)
 
 # isort: split
 import fbgemm_gpu
@@ -51,6 +61,47 @@ def test_reported_size_and_error_are_the_true_ones(dtype, row_bytes, tmp_path):
     assert f"{table.bytes:,}" in report
     assert f"on the example: {table.max_error:.2g}" in report
     assert report == predictor.describe()
+
+
+@pytest.mark.parametrize(("dtype", "steps"), [("fp16", 2048), ("int8", 255), ("int4", 15)])
+def test_very_small_values_keep_every_step_alone_and_beside_larger_rows(dtype, steps, served):
+    model = Function(
+        lambda m, ids: (m.tiny(ids), m.mixed(ids[:, None])), tiny=nn.Embedding(60, 33), mixed=nn.EmbeddingBag(60, 33)
+    )
+    model.tiny.weight.data.uniform_(-1e-9, 1e-9)
+    model.mixed.weight.data.uniform_(-1, 1).mul_(torch.logspace(0, -6, 60)[:, None])
+    results = served(model, (torch.arange(3),), table_dtype=dtype)(torch.arange(60))
+    for rows, weight in zip(results, (model.tiny.weight, model.mixed.weight), strict=True):
+        step = (weight.amax(1, keepdim=True) - weight.amin(1, keepdim=True)) / steps
+        assert ((rows - weight).abs() / step).max() < 0.6
+
+
+@pytest.mark.parametrize(("dtype", "width"), [("int4", 7), ("int8", 3)])
+def test_a_collection_of_odd_width_quantizes_beside_a_tied_table(dtype, width, served):
+    def forward(m, sparse):
+        rows = m.tables(sparse)
+        return rows["user"].values() @ m.tables.embeddings["user"].weight.T, rows["seen"].values()
+
+    configs = [EmbeddingConfig(ROWS[key], width, key, feature_names=[key]) for key in ("user", "seen")]
+    model, requests = (
+        Function(forward, tables=EmbeddingCollection(configs)),
+        [(Scorer.request(n)[1],) for n in (9, 1, 4)],
+    )
+    predictor = served(model, requests[0], table_dtype=dtype, shards=2)
+    seen = model.tables.embeddings["seen"].weight
+    seen.data = rounded(seen.data, dtype)
+    assert {name: table.dtype for name, table in predictor.tables.items()} == {"user": "fp32", "seen": dtype}
+    assert_eager(predictor.predict_many(requests), model, requests)
+
+
+@pytest.mark.parametrize(("dtype", "widest"), [("fp32", 2048), ("fp16", 4096), ("int8", 4088), ("int4", 4088)])
+def test_a_table_too_wide_for_the_cuda_kernel_is_refused_at_load(dtype, widest, monkeypatch, tmp_path):
+    export(nn.Embedding(2, widest + 1), (torch.arange(2),), tmp_path / "m", dtype)
+    monkeypatch.setattr(fbgemm_gpu, "__variant__", "cuda")
+    with pytest.raises(
+        ExportError, match=f"'weight' has width {widest + 1}, .* {dtype} rows of width {widest} at most"
+    ):
+        load(tmp_path / "m", "cuda")
 
 
 def test_a_table_that_quantizing_would_not_shrink_stays_exact(served):

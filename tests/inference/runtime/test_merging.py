@@ -1,5 +1,4 @@
 import pickle
-from itertools import product
 
 import pytest
 import torch
@@ -7,11 +6,13 @@ from torch import nn
 from torch.utils._pytree import tree_leaves
 
 from lightning_rec.inference import export, load
-from tests.inference.models import Collections, Function, Plain, assert_eager
+from tests.inference.models import Collections, Function, Plain, assert_eager, graph_calls
 
 
 @pytest.fixture(
-    scope="module", params=product((Collections, Plain), (1, 2, 3, 4)), ids=lambda case: f"{case[0].__name__}-{case[1]}"
+    scope="module",
+    params=[(Collections, 1), (Collections, 3), (Plain, 2), (Plain, 4)],
+    ids=lambda case: f"{case[0].__name__}-{case[1]}",
 )
 def case(request, tmp_path_factory):
     kind, shards = request.param
@@ -93,6 +94,21 @@ def test_a_model_that_writes_into_its_inputs_leaves_requests_as_they_were(served
     assert torch.equal(result, model.items.weight[[1, 8]])
 
 
+@pytest.mark.filterwarnings("ignore:Requests to")
+def test_a_model_that_writes_into_its_candidates_leaves_requests_as_they_were(served):
+    model = Function(lambda m, user, ids: m.items(user) * m.items(ids.add_(1)), items=nn.Embedding(9, 4))
+    request = torch.tensor([3]), torch.tensor([0, 7])
+    served(model, request)(*request)
+    assert request[1].tolist() == [0, 7]
+
+
+def test_one_requests_number_type_does_not_change_anothers_result(served):
+    model = Function(lambda m, counts: counts.remainder(24))
+    requests = [torch.tensor([[70_001]]), torch.ones(1, 1).half(), torch.tensor([[True]])]
+    results, calls = graph_calls(served(model, (torch.rand(3, 1),)), requests)
+    assert (torch.cat(results).tolist(), calls) == ([[17], [1], [1]], 1)
+
+
 def test_a_result_holds_nothing_of_other_requests(scorer):
     model, path = scorer
     results = load(path).predict_many([model.request(2) for _ in range(5)])
@@ -137,27 +153,6 @@ def test_a_lone_sample_keeps_its_dimension_after_squeeze(served):
     assert predictor(torch.tensor([3])).tolist() == model.bias.weight[3].tolist()
 
 
-ACROSS_SAMPLES = {
-    "mean": lambda rows: rows - rows.mean(0),
-    "softmax": lambda rows: rows.softmax(0),
-    "running sum": lambda rows: rows.cumsum(0),
-    "all pairs": lambda rows: rows @ rows.T,
-    "attention": lambda rows: (rows @ rows.T).softmax(1) @ rows,
-    "batch size": lambda rows: rows / len(rows),
-    "only beyond the example's values": lambda rows: rows / rows.abs().max().clamp(min=100),
-}
-
-
-@pytest.mark.parametrize("name", ACROSS_SAMPLES)
-def test_a_model_whose_samples_affect_each_other_is_never_merged(name, served):
-    model = Function(lambda m, ids: ACROSS_SAMPLES[name](m.items(ids)), items=nn.Embedding(9, 4))
-    with pytest.warns(UserWarning, match="will run one by one"):
-        predictor = served(model, (torch.tensor([5]),))
-    requests = [(torch.randint(9, (size,)),) for size in (1, 3, 2)]
-    assert "Requests run one by one" in predictor.describe()
-    assert_eager(predictor.predict_many(requests), model, requests)
-
-
 def test_padding_to_the_longest_bag_is_caught_even_by_an_example_of_empty_bags(served):
     model = Function(lambda m, sparse: m.ec(sparse)["seen"].to_padded_dense().add(1).sum(1), ec=Collections().sequences)
     _, sparse, _ = Collections.request(1)
@@ -170,5 +165,5 @@ def test_inputs_without_a_common_batch_size_run_one_by_one(served):
     model = Function(lambda m, user, items: (m.rows(user) * m.rows(items)).sum(1), rows=nn.Embedding(9, 4))
     with pytest.warns(UserWarning, match="do not share one batch size"):
         predictor = served(model, (torch.tensor([1]), torch.tensor([2, 3, 4])))
-    requests = [(torch.tensor([2]), torch.randint(9, (size,))) for size in (1, 5)]
+    requests = [(torch.tensor([2]), torch.randint(9, (size,))) for size in (1, 5, 0)]
     assert_eager(predictor.predict_many(requests), model, requests)

@@ -5,7 +5,7 @@ import random
 import pytest
 import torch
 
-from lightning_rec.inference.runtime.pieces import Extents, by_feature, join
+from lightning_rec.inference.runtime.pieces import by_feature, join, starts_of
 
 AWKWARD = {
     "alike": lambda: [torch.rand(2, 3), torch.rand(0, 3), torch.rand(1, 3)],
@@ -55,8 +55,8 @@ def test_bags_come_out_by_feature_then_request_then_sample(seed):
     lengths, values = by_feature(
         "x",
         features,
-        Extents.of([len(request[0]) for request in requests]).starts,
-        Extents.of([sum(len(bag) for bags in request for bag in bags) for request in requests]).starts,
+        starts_of([len(request[0]) for request in requests]),
+        starts_of([sum(len(bag) for bags in request for bag in bags) for request in requests]),
         torch.tensor([len(bag) for bag in given], dtype=length_type),
         torch.tensor([value for bag in given for value in bag], dtype=value_type),
     )

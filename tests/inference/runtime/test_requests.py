@@ -48,6 +48,7 @@ def test_a_malformed_request_fails_alone(name, scorer):
         futures.pop(3).result(0)
     assert_eager([future.result(0) for future in futures], model, good)
 
+    predictor = load(path)
     results = predictor.predict_many(requests, return_exceptions=True)
     assert isinstance(results.pop(3), kind)
     assert_eager(results, model, good)

@@ -13,9 +13,9 @@ from http.client import HTTPConnection
 from pathlib import Path
 
 import pytest
-import torch
 
-from tests.inference.models import Scorer
+from lightning_rec.data.rows import encode_rows
+from tests.inference.models import raw_rows
 from tests.support.ranks import free_port
 
 pytest.importorskip("litserve")
@@ -30,10 +30,10 @@ def post(port, sample):
 
 
 @pytest.fixture
-def port(scorer, tmp_path):
+def port(ranker, tmp_path):
     (source,) = [code for code in re.findall(r"```python\n(.*?)```", MANUAL.read_text(), re.S) if "litserve" in code]
     (tmp_path / "app.py").write_text(source)
-    (tmp_path / "model.lrec").symlink_to(scorer[1])
+    (tmp_path / "model.lrec").symlink_to(ranker[1])
     port, deadline = free_port(), time.monotonic() + 180
     with subprocess.Popen([sys.executable, "app.py", str(port)], cwd=tmp_path, start_new_session=True) as server:
         try:
@@ -50,18 +50,15 @@ def port(scorer, tmp_path):
                 os.killpg(server.pid, signal.SIGKILL)
 
 
-def test_the_manuals_server_answers_concurrent_clients_and_refuses_a_bad_one(scorer, port):
-    requests = [Scorer.request(1) for _ in range(24)]
-    samples = [
-        {"dense": dense[0].tolist(), "sparse": {key: sparse[key].values().tolist() for key in ("seen", "user")}}
-        for dense, sparse in requests
-    ]
-    samples.insert(10, {"dense": [0, 1], "sparse": {"user": [41], "seen": []}})
+def test_the_manuals_server_scores_the_raw_rows_of_concurrent_clients_and_refuses_a_bad_one(ranker, port):
+    model, rows = ranker[0], raw_rows(24)
+    bodies = [{"rows": [row]} for row in rows]
+    bodies.insert(10, {"rows": [{"user": "u1", "tags": []}]})
     with ThreadPoolExecutor(12) as clients:
-        answers = list(clients.map(lambda sample: post(port, sample), samples))
+        answers = list(clients.map(lambda body: post(port, body), bodies))
 
     status, refusal = answers.pop(10)
     assert status == 400
-    assert "Feature 'user' has id 41" in refusal["detail"]
-    with torch.no_grad():
-        assert answers == [(200, {"score": pytest.approx(scorer[0](*r).item(), abs=1e-5)}) for r in requests]
+    assert "lacks the keys ['price']" in refusal["detail"]
+    expected = model.predict_step(encode_rows(model.encoding, rows), 0).tolist()
+    assert answers == [(200, {"scores": [pytest.approx(score, abs=1e-5)]}) for score in expected]

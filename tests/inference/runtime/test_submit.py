@@ -1,12 +1,14 @@
+import gc
 import queue
 import threading
+import weakref
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
 
 from lightning_rec.inference import load
-from tests.inference.models import KeyedJaggedTensor, Scorer, assert_eager
+from tests.inference.models import Function, KeyedJaggedTensor, Scorer, assert_eager
 
 NEVER = 600
 
@@ -77,10 +79,58 @@ def test_an_oversized_request_fails_alone(scorer):
         good, wide = predictor.submit(*Scorer.request(3)), predictor.submit(*Scorer.request(5))
         long = predictor.submit(torch.zeros(1, 2), many_ids)
     assert good.result(0).shape == (3,)
-    with pytest.raises(ValueError, match=r"5 samples .* max_batch_size is 4"):
+    with pytest.raises(ValueError, match=r"5 samples, .* max_batch_size is 4"):
         wide.result(0)
     with pytest.raises(ValueError, match=r"101 ids, .* max_ids is 100"):
         long.result(0)
+
+
+def with_ids(count):
+    ids = torch.ones(count, dtype=torch.int64)
+    return torch.zeros(1, 2), KeyedJaggedTensor(["user", "seen"], ids, lengths=torch.tensor([1, count - 1]))
+
+
+@pytest.mark.parametrize("limit", [{"max_ids": 100}, {"max_bytes": 832}], ids=str)
+def test_a_call_and_a_request_stay_within_the_limits_on_ids_and_bytes(limit, scorer):
+    model, path = scorer
+    requests = [with_ids(50) for _ in range(8)]
+    with load(path, max_wait=NEVER, **limit) as predictor:
+        calls = Calls(predictor)
+        assert_eager(predictor.predict_many(requests), model, requests)
+        assert calls.sizes == [2] * 4
+        with pytest.raises(ValueError, match=f"but its limit {next(iter(limit))} is"):
+            predictor.submit(*with_ids(103)).result(0)
+        futures = [predictor.submit(*request) for request in requests]
+        futures[5].result(30)
+    assert_eager([future.result(0) for future in futures], model, requests)
+    assert calls.sizes == [2] * 8
+
+
+def test_by_default_a_request_of_too_many_floats_is_refused_at_once(served):
+    predictor = served(Function(lambda m, candidates: candidates.sum(2)), (torch.rand(2, 3, 8),))
+    with pytest.raises(ValueError, match="64000000 bytes, but its limit max_bytes is 33554432"):
+        predictor.submit(torch.zeros(()).expand(1, 2_000_000, 8)).result(0)
+
+
+@pytest.mark.parametrize("how", ["closed", "dropped"])
+def test_a_predictor_frees_its_tables_without_waiting_for_the_collector(how, scorer):
+    gc.disable()
+    try:
+        predictor = load(scorer[1])
+        tables = [weakref.ref(buffer) for buffer in predictor.graph.buffers() if buffer.dtype == torch.uint8]
+        bad_id = KeyedJaggedTensor(["user", "seen"], torch.tensor([99]), lengths=torch.tensor([1, 0]))
+        error = predictor.submit(torch.zeros(1, 2), bad_id).exception(30)
+        if how == "closed":
+            predictor.close()
+            assert "movies" in predictor.describe()
+            with pytest.raises(RuntimeError, match="closed"):
+                predictor(*Scorer.request(1))
+        else:
+            del predictor
+        assert isinstance(error, IndexError)
+        assert {table() for table in tables} == {None}
+    finally:
+        gc.enable()
 
 
 def test_a_cancelled_request_is_not_run(scorer):
@@ -101,7 +151,14 @@ def test_dropping_a_predictor_finishes_its_requests_and_ends_its_thread(scorer):
 
 @pytest.mark.parametrize(
     "option",
-    [{"max_batch_size": 0}, {"max_queue": 0}, {"max_wait": -1}, {"max_wait": float("inf")}, {"devices": []}],
+    [
+        {"max_batch_size": 0},
+        {"max_queue": 0},
+        {"max_bytes": 0},
+        {"max_wait": -1},
+        {"max_wait": float("inf")},
+        {"devices": []},
+    ],
     ids=str,
 )
 def test_an_impossible_setting_is_refused_by_name(option, scorer):

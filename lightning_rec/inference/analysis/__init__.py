@@ -1,0 +1,1 @@
+"""Decides from a stored graph whether requests may share a call."""
