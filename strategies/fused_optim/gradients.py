@@ -83,17 +83,18 @@ class Gradients:
         if self._ranks.size == 1:
             yield
             return
-        agreed: list[list[Any]] = []
+        waiting = [True]
 
-        def agree() -> None:
-            if not agreed:
-                agreed.append(self._agree("the end of backward"))
+        def synchronize() -> None:
+            if waiting:
+                waiting.clear()
+                self._exchange(self._agree("the end of backward"), replicas)
 
-        # Before DDP waits for its buckets, so that this rank still serves one that recomputes a checkpointed lookup.
-        with loss.register_hook(lambda _: after_backward(agree)) if loss.requires_grad else nullcontext():
+        # Before DDP waits for its buckets. So they travel meanwhile, and this rank still serves one that recomputes
+        # a checkpointed lookup.
+        with loss.register_hook(lambda _: after_backward(synchronize)) if loss.requires_grad else nullcontext():
             yield
-        agree()
-        self._exchange(agreed[0], replicas)
+        synchronize()
 
     def _agree(self, place: str) -> list[Any]:
         with unguarded():

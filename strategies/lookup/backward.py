@@ -103,8 +103,7 @@ class Backlog:
             arrived.targets = {p: t for p, t in arrived.targets.items() if current(features[p].table) is t}
 
     def summary(self) -> Summary:
-        if any(not lookup.plan.exchanges for lookup in self._arrived):
-            self._after_backward()
+        self._after_backward()
         for lookup, arrived in self._arrived.items():
             self._drop_zeroed(lookup, arrived)
         reached = [(lookup, a.targets) for lookup, a in self._arrived.items() if a.targets]
