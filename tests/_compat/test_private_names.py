@@ -36,9 +36,11 @@ USED_BY = {
     "_dynamo_source": "torch._functorch._aot_autograd.frontend_utils",
     "_in_backward_optimizers": "torch.distributed.optim.apply_optimizer_in_backward",
     "_optimizer_kwargs": "torch.distributed.optim.apply_optimizer_in_backward",
+    "_optimizer_state_dict_post_hooks": "torch.optim:Optimizer.register_state_dict_post_hook",
     "_parameters": "torch.nn:Module.__getattr__",
     "_schema": "torch._ops:OpOverload",
     "_torchdynamo_orig_callable": "torch._dynamo.eval_frame",
+    "_check_mixed_imports": "lightning.pytorch.utilities.compile lightning.pytorch.utilities.model_helpers",
     "_computed": f"{CONNECTORS}.logger_connector.result:_ResultCollection",
     "_configure_launcher": f"{CONNECTORS}.accelerator_connector",
     "_instantiator": "lightning.pytorch.core.mixins.hparams_mixin lightning.pytorch.core.saving",
@@ -52,6 +54,8 @@ USED_BY = {
     "_has_uninitialized_input_dist": ROUTERS,
     "_optimizer_classes": "torchrec.distributed.planner.shard_estimators",
 }
+# Names of our own that we keep on others' objects, or reach only through vars().
+OURS = {"_own_class", "_watcher"}
 
 # How the libraries go about their work, where we imitate or lean on it: whole expressions, statements or targets.
 RELIED_ON = {
@@ -156,7 +160,7 @@ def planted(tree):
     own = {node.attr for node in stores if ast.unparse(node.value) == "self"}
     own |= {ast.unparse(node.target) for node in nodes(tree, ast.AnnAssign)}
     own |= {node.name for node in nodes(tree, ast.FunctionDef)}
-    return set(filter(is_private, {node.attr for node in stores} | spelled(tree))) - own
+    return set(filter(is_private, {node.attr for node in stores} | spelled(tree))) - own - OURS
 
 
 def overrides():
@@ -208,7 +212,7 @@ def test_the_private_attributes_that_we_set_or_probe_are_still_used():
     found = {name: module for module, tree in TREES.items() for name in planted(tree)}
     assert "_ddp_params_and_buffers_to_ignore" in found
     unused = {name: module for name, module in found.items() if not is_used(name)}
-    assert unused == {}, "Name the library's code that uses each in USED_BY, or declare it in a class if it is ours."
+    assert unused == {}, "Name the library's code that uses each in USED_BY, or add it to OURS."
 
 
 @pytest.mark.parametrize("code", RELIED_ON)
