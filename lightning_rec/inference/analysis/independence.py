@@ -65,11 +65,12 @@ class Independence:
         for index, node in enumerate(self._shaped.graph["nodes"]):
             try:
                 self._known.append(self._follow(node, self._shaped.values[index], ("node", index) in self._written))
-            except Obstacle as obstacle:
+            # A rule may also stumble over an overload that it does not foresee.
+            except (Obstacle, AttributeError, LookupError, TypeError, ValueError) as error:
                 place = self._shaped.places[index] if self._shaped.places else ""
-                raise Obstacle(
-                    str(obstacle) or f"{node['op']}{place} may give a result that depends on the other samples"
-                ) from None
+                if isinstance(error, Obstacle) and error.args:
+                    raise
+                raise Obstacle(f"{node['op']}{place} may give a result that depends on the other samples") from error
         known = self._decode(self._shaped.graph["outputs"])
         return [self._divided(output, result) for output, result in zip(outputs, known, strict=True)]
 
@@ -110,6 +111,7 @@ class Independence:
             return value
         args = self._decode(node["args"])
         if namespace == "python":
+            require(name == "getitem" or value is not None)
             return args[0][args[1]] if name == "getitem" else value
         if namespace == "rec":
             known = self._lookup(name, node, args, value)

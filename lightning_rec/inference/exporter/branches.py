@@ -227,7 +227,11 @@ def _operations(shaped: ShapedGraph, values: dict[Size, Size]) -> list[Any]:
 
     for node, value in zip(shaped.graph["nodes"], shaped.values, strict=True):
         op, args = node["op"], written(node["args"])
-        if op.startswith(("python.", "aten.sym_size", "aten.sym_numel")) and op != "python.getitem":
+        if (
+            op.startswith(("python.", "aten.sym_size", "aten.sym_numel"))
+            and op != "python.getitem"
+            and value is not None
+        ):
             size = expression(value).xreplace(values)
             results.append(int(size) if size.is_Integer else float(size) if size.is_number else size)
         elif op in ("aten.contiguous.default", "aten.alias.default") or (

@@ -135,6 +135,7 @@ class _Job:
             traced.inputs,
             traced.branches,
             traced.cases,
+            not traced.branches[0].unmergeable,
             [table for table, _ in tables],
             self._shards,
             traced.weights.ordinary_tables,

@@ -91,6 +91,8 @@ class ExportManifest:
     branches: list[Branch]
     """The first is that of the example."""
     cases: list[Case]
+    same_samples: bool
+    """Whether all inputs of a request must hold one number of samples. The cases do not repeat that."""
     tables: list[StoredTable]
     shards: int
     ordinary_tables: dict[str, str]
@@ -113,6 +115,7 @@ class ExportManifest:
         data = dict(data)
         if version == 1:
             data["branches"] = [{key: data.pop(key) for key in ("outputs", "result", "unmergeable")}]
+            data["same_samples"] = not data["branches"][0]["unmergeable"]
             # Its graph asserts its conditions, and only the command for the reference ranker stored an encoding.
             data |= {"cases": [{"branch": 0, "conditions": {}}], "logits": "encoding" in data["metadata"]}
         parsed = {

@@ -63,7 +63,7 @@ class LoadedExport:
 
             manifest = manifest.one_by_one(why_unmergeable(contents))
         self.manifest, self._limit = manifest, limit
-        self.merger = Merger(manifest.arguments, manifest.inputs, not manifest.unmergeable, devices[0])
+        self.merger = Merger(manifest.arguments, manifest.inputs, manifest.same_samples, devices[0])
         self._rebuilders = [result_builder(branch.result) for branch in manifest.branches]
         terms = [term for case in manifest.cases for term in case.conditions.values()]
         self._places = sorted({place for term in terms for place in places_in(term)})
