@@ -6,7 +6,7 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 INSTALLED := $(VENV)/.installed
 BUILD_INPUTS := pyproject.toml setup.py \
-	$(wildcard lightning_rec/_compat/*.c lightning_rec/inference/*.cpp lightning_rec/tbe/host/*.cpp lightning_rec/tbe/host/*.h cuda_ext/csrc/*.h)
+	$(wildcard lightning_rec/_compat/*.c lightning_rec/tbe/host/*.cpp lightning_rec/tbe/host/*.h cuda_ext/csrc/*.h)
 
 .PHONY: train test lint gpu-check install
 

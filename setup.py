@@ -32,11 +32,6 @@ setup(
             ["lightning_rec/_compat/nvml_stub.c"],
             extra_link_args=["-Wl,-soname,libnvidia-ml.so.1"],
         ),
-        Extension(
-            "lightning_rec.inference._pieces",
-            ["lightning_rec/inference/pieces.cpp"],
-            extra_compile_args=["-std=c++17", "-O3", "-g0"],
-        ),
         *(
             Extension(
                 f"lightning_rec.tbe.host._{name}",
