@@ -23,6 +23,12 @@ def expected(epochs):
     return weights(model)
 
 
+@pytest.fixture(autouse=True)
+def _own_folder(tmp_path, monkeypatch):
+    """BaselineComparison writes its report into the working directory."""
+    monkeypatch.chdir(tmp_path)
+
+
 @pytest.mark.parametrize("world", [1, 2])
 def test_the_name_and_the_object_train_validate_save_and_resume(world, tmp_path):
     def train():
@@ -51,7 +57,7 @@ def test_the_callbacks_run():
 
 
 def test_a_model_of_the_other_namespace_is_refused_as_such():
-    with pytest.raises(TypeError, match="Towers is built on `lightning.pytorch`.*cannot be mixed"):
+    with pytest.raises(TypeError, match=r"Towers is built on `lightning.pytorch`.*cannot be mixed"):
         pl.Trainer(strategy=RecShardedStrategy(), **QUIET).fit(Towers(), Loader(batches()))
-    with pytest.raises(TypeError, match="Model is built on `pytorch_lightning`.*cannot be mixed"):
+    with pytest.raises(TypeError, match=r"Model is built on `pytorch_lightning`.*cannot be mixed"):
         make_trainer().fit(Model(), Loader(batches()))
