@@ -46,6 +46,7 @@ USED_BY = {
     "_instantiator": "lightning.pytorch.core.mixins.hparams_mixin lightning.pytorch.core.saving",
     "_log_model": "lightning.pytorch.loggers:WandbLogger lightning.pytorch.loggers:MLFlowLogger",
     "_on_before_batch_transfer": "lightning.pytorch.loops:_TrainingEpochLoop.advance",
+    "_trainer": "lightning.pytorch:LightningModule",
     "_CROSS_PG": "torchrec.distributed.comm",
     "_INTRA_PG": "torchrec.distributed.comm",
     "_device": "torchrec:EmbeddingBagCollection torchrec:EmbeddingCollection",
