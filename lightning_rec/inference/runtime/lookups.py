@@ -5,25 +5,22 @@ features, B samples and W shards, bags are ``[F, B]`` lengths with their ids in 
 bags are ``[W * F, B]`` lengths with ids that count from the start of their shard.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
-from itertools import accumulate, groupby
+from itertools import accumulate
 from typing import Any, NamedTuple
 
 import torch
-from fbgemm_gpu.split_embedding_configs import SparseType
-from fbgemm_gpu.split_table_batched_embeddings_ops_common import EmbeddingLocation, PoolingMode, round_up
+from fbgemm_gpu.split_table_batched_embeddings_ops_common import PoolingMode
 from torch import Tensor
 
-from lightning_rec.inference.format.errors import ExportError
 from lightning_rec.inference.format.graph import DTYPES
-from lightning_rec.inference.format.tables import BITS, StoredTable, block_rows, row_bytes, shard_of
+from lightning_rec.inference.format.tables import block_rows, row_bytes
 from lightning_rec.inference.runtime import checks
 from lightning_rec.inference.runtime.builder import GraphBuilder, Value
+from lightning_rec.inference.runtime.kernel_rows import KernelRows
 
 fbgemm = torch.ops.fbgemm
-# FBGEMM compiles its CUDA kernel for rows of up to these sizes, scale and bias included.
-_CUDA_ROW_BYTES = {"fp32": 8192, "fp16": 8192, "int8": 4096, "int4": 2048}
 
 
 class BagNodes(NamedTuple):
@@ -36,88 +33,6 @@ class Buckets(NamedTuple):
     bags: BagNodes
     unbucketize: Value = None
     """For each id in its first order, its place among the bucketized ids."""
-
-
-class KernelRows:
-    """The rows of all tables, laid out for the kernel on each shard's device."""
-
-    def __init__(
-        self, tables: Sequence[StoredTable], read: Callable[[int], Tensor], shards: int, devices: Sequence[torch.device]
-    ) -> None:
-        self.tables = tables
-        self.devices = [devices[shard % len(devices)] for shard in range(shards)]
-        self.on_cpu = devices[0].type == "cpu"
-        self._read = read
-        self._buffers: dict[tuple[tuple[int, int], ...], list[Tensor]] = {}
-        for table in [] if self.on_cpu else tables:
-            widest = (_CUDA_ROW_BYTES[table.dtype] - row_bytes(0, table.dtype)) * 8 // BITS[table.dtype] // 8 * 8
-            if table.dim > widest:
-                raise ExportError(
-                    f"table '{table.name}' has width {table.dim}, but FBGEMM's CUDA kernel takes {table.dtype} rows "
-                    f"of width {widest} at most. Load it on the CPU, or export it with narrower tables or another "
-                    "table_dtype"
-                )
-
-    def widths(self, tables: Sequence[int], pooled: bool) -> list[int]:
-        """The widths as the kernel sees them: whole bytes on the CPU, whole vectors on CUDA, and equal if unpooled."""
-        described = [self.tables[table] for table in tables]
-        widths = [int(round_up(table.dim, 1 + (table.dtype == "int4") if self.on_cpu else 8)) for table in described]
-        return widths if pooled else [max(widths)] * len(widths)
-
-    def kernel_arguments(self, tables: Sequence[int], widths: list[int], shard: int) -> dict[str, Any]:
-        """All arguments of the kernel that do not depend on the request, for features of these tables."""
-        # The CPU kernel takes a table to end where the next feature's begins, so they must lie in that order.
-        runs = [(table, len(list(features))) for table, features in groupby(zip(tables, widths, strict=True))]
-        order = tuple(table for table, _ in runs)
-        if order not in self._buffers:
-            self._buffers[order] = self._lay_out(order)
-        starts = accumulate((self._shard_bytes(*table) for table in order), initial=0)
-        kinds = [self.tables[table].dtype for table in tables]
-        place = EmbeddingLocation.HOST if self.on_cpu else EmbeddingLocation.DEVICE
-
-        def tensor(values: list[int], dtype: torch.dtype) -> Tensor:
-            return torch.tensor(values, dtype=dtype, device=self.devices[shard])
-
-        def widest(kind: str) -> int:
-            return max((width for width, its in zip(widths, kinds, strict=True) if its == kind), default=0)
-
-        offsets = [start for start, (_, count) in zip(starts, runs, strict=False) for _ in range(count)]
-        return {
-            "dev_weights": self._buffers[order][shard],
-            "uvm_weights": tensor([], torch.uint8),
-            "weights_placements": tensor([place.value] * len(tables), torch.int32),
-            "weights_offsets": tensor(offsets, torch.int64),
-            "weights_tys": tensor([SparseType(kind).as_int() for kind in kinds], torch.uint8),
-            "D_offsets": tensor(list(accumulate(widths, initial=0)), torch.int32),
-            "total_D": sum(widths),
-            "max_int2_D": 0,
-            "max_int4_D": widest("int4"),
-            "max_int8_D": widest("int8"),
-            "max_float16_D": widest("fp16"),
-            "max_float32_D": widest("fp32"),
-            "output_dtype": SparseType.FP32.as_int(),
-            "row_alignment": self._alignment,
-        }
-
-    @property
-    def _alignment(self) -> int:
-        return 1 if self.on_cpu else 16
-
-    def _row_bytes(self, table: int, width: int) -> int:
-        return int(round_up(row_bytes(width, self.tables[table].dtype), self._alignment))
-
-    def _shard_bytes(self, table: int, width: int) -> int:
-        return int(round_up(block_rows(self.tables[table], len(self.devices)) * self._row_bytes(table, width), 128))
-
-    def _lay_out(self, order: tuple[tuple[int, int], ...]) -> list[Tensor]:
-        sizes = [self._shard_bytes(*table) for table in order]
-        buffers = [torch.empty(sum(sizes), dtype=torch.uint8, device=device) for device in self.devices]
-        for (table, width), start in zip(order, accumulate(sizes, initial=0), strict=False):
-            packed = self._read(table)
-            for shard, buffer in enumerate(buffers):
-                rows = shard_of(self.tables[table], packed, shard, len(buffers), self._row_bytes(table, width))
-                buffer[start : start + rows.numel()] = rows.flatten()
-        return buffers
 
 
 @dataclass
@@ -247,6 +162,9 @@ class LookupBuilder:
         home, results = self.store.devices[0], []
         for shard, device in enumerate(self.store.devices):
             fixed = self.store.kernel_arguments(tables, self.store.widths(tables, pooling != PoolingMode.NONE), shard)
+            if self.store.is_one_matrix(tables):
+                results.append(self._look_up_in_matrix(fixed, lengths[shard], ids[shard], weights[shard], pooling))
+                continue
             results.append(
                 self.builder.call(
                     fbgemm.int_nbit_split_embedding_codegen_lookup_function.default,
@@ -259,6 +177,22 @@ class LookupBuilder:
             )
         # Results come home only after every device has been given its work.
         return [moved(result, device, home) for result, device in zip(results, self.store.devices, strict=True)]
+
+    def _look_up_in_matrix(
+        self, fixed: dict[str, Any], lengths: Value, ids: Value, weights: Value | None, pooling: PoolingMode
+    ) -> Value:
+        """What FBGEMM's kernel gives, from torch's own, which on the CPU takes a fraction of the time."""
+        features, width = len(fixed["weights_offsets"]), fixed["max_float32_D"]
+        matrix = self.builder.constant(fixed["dev_weights"]).view(torch.float32).view(-1, width)
+        first_rows = fixed["weights_offsets"] // row_bytes(width, "fp32")
+        if first_rows.any():
+            ids = ids + self.builder.constant(first_rows).repeat_interleave(lengths.view(features, -1).sum(1))
+        if pooling == PoolingMode.NONE:
+            return matrix.index_select(0, ids)
+        offsets = fbgemm.asynchronous_complete_cumsum(lengths)
+        options = {"per_sample_weights": weights, "include_last_offset": True}
+        sums = self.builder.call(torch.embedding_bag, matrix, ids, offsets, **options)[0]
+        return sums.view(features, -1, width).transpose(0, 1).flatten(1)
 
     def _without_padding(self, result: Value, tables: list[int], widths: list[int]) -> Value:
         starts = accumulate(widths, initial=0)

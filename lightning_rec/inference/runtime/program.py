@@ -16,7 +16,8 @@ from lightning_rec.inference.format.manifest import Case, Output
 from lightning_rec.inference.format.structure import result_builder
 from lightning_rec.inference.runtime.builder import GraphBuilder
 from lightning_rec.inference.runtime.expansion import Expansion
-from lightning_rec.inference.runtime.lookups import KernelRows, LookupBuilder
+from lightning_rec.inference.runtime.kernel_rows import KernelRows
+from lightning_rec.inference.runtime.lookups import LookupBuilder
 from lightning_rec.inference.runtime.merging import Load, Merged, Merger, Request
 from lightning_rec.inference.runtime.pieces import starts_of
 

@@ -46,16 +46,22 @@ def test_requests_that_are_already_bucketized_merge_too(case):
     assert_eager([predictor(ready[0])], model, requests[:1])
 
 
+def reads_a_table(graph, node):
+    buffers = [graph.get_buffer(source.target) for source in node.all_input_nodes if source.op == "get_attr"]
+    return any(buffer.dtype == torch.uint8 for buffer in buffers)
+
+
 @pytest.mark.parametrize("bucketized", [False, True])
 def test_merged_requests_share_each_kernel_call(case, bucketized):
     model, predictor, shards = case
     requests = [model.request(size) for size in (1, 3, 1, 2)]
     requests = [predictor.bucketize(*request) for request in requests] if bucketized else requests
     with torch.profiler.profile() as profile:
-        predictor.predict_many(requests)
+        _, calls = graph_calls(predictor, requests)
     names = [event.name for event in profile.events()]
     lookups = 3 if isinstance(model, Collections) else 6
-    assert names.count("fbgemm::int_nbit_split_embedding_codegen_lookup_function") == lookups * shards
+    kernels = [node for node in predictor.graph.graph.nodes if reads_a_table(predictor.graph, node)]
+    assert (calls, len(kernels)) == (1, lookups * shards)
     assert names.count("fbgemm::block_bucketize_sparse_features_inference") == lookups * (shards > 1)
 
 
