@@ -1,4 +1,4 @@
-"""Expands the lookups of a stored graph into bucketize, FBGEMM's inference kernel and unbucketize.
+"""Expands the lookups of a stored graph into bucketize, a lookup kernel and unbucketize.
 
 This happens at load, so that no FBGEMM signature or memory layout is part of the file format. With F
 features, B samples and W shards, bags are ``[F, B]`` lengths with their ids in that order, and bucketized

@@ -5,7 +5,9 @@ import pytest
 import torch
 from torch.distributed._shard.sharded_tensor import ShardedTensor
 
+from lightning_rec._common.tables import find_tables
 from lightning_rec.inference import export, load
+from lightning_rec.inference.format.tables import pack
 from tests.inference.models import Plain, assert_eager
 from tests.support import ranks, toy
 
@@ -50,8 +52,8 @@ def test_a_sharded_model_exports_as_the_same_model_unsharded(kind, tmp_path):
     unsharded.load_state_dict(before)
     assert "Requests are merged" in reports[0]
     assert_eager(load(tmp_path / "fp32").predict_many(requests), unsharded, requests)
-    export(unsharded, requests[0], tmp_path / "reference", "int8", shards=3)
-    assert load(tmp_path / "int8").tables == load(tmp_path / "reference").tables
+    whole = {table.name: pack(table.name, table.module.weight, "int8")[0] for table in find_tables(unsharded)}
+    assert load(tmp_path / "int8").tables == whole
     assert second[3] == reports
     toy.assert_same(after, before, tolerance=0)
     assert_eager([result], unsharded, requests[:1])
