@@ -333,9 +333,15 @@ def test_empty_bags_and_skipped_steps_pass():
 
 
 def test_a_model_that_the_user_compiled_passes():
+    class Unlogged(Plain):
+        """Dynamo takes seconds over ``self.log``."""
+
+        def training_step(self, batch, batch_idx):
+            return self.mlp(self.item(batch["ids"][:, 0]).repeat(1, 3)).square().mean()
+
     callback = BaselineComparison(2)
     trainer = make_trainer(strategy="auto", callbacks=[callback], max_steps=2)
-    trainer.fit(torch.compile(Plain(), backend="eager"), plain_batches(0))
+    trainer.fit(torch.compile(Unlogged(), backend="eager"), plain_batches(0))
     assert [step["loss"] for step in callback.report["steps"]] == pytest.approx(
         [step["baseline_loss"] for step in callback.report["steps"]]
     )

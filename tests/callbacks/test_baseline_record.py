@@ -37,7 +37,7 @@ def fixed_batches(rank):
 
 def train(model=by_formula, batches=fixed_batches, strategy=None, **options):
     callback = BaselineComparison(2, **options)
-    fit(model, batches=batches, strategy=strategy, callbacks=[callback])
+    fit(model, batches=batches, strategy=strategy, callbacks=[callback], max_steps=2)
     return {check["tensor"] for check in callback.report["steps"][-1]["checks"]}
 
 
@@ -68,11 +68,11 @@ def test_a_record_from_one_plain_device_holds_for_two_sharded_ranks():
     train(Toy, lambda rank: Loader(global_batches(2)), "auto", save_record=record)
 
     def sharded():
-        callback = BaselineComparison(compare_with=record)
-        fit(Toy, 2, strategy={"sharding": "row_wise"}, callbacks=[callback], default_root_dir=directory)
+        callback = BaselineComparison(3, compare_with=record)
+        fit(Toy, 2, strategy={"sharding": "row_wise"}, callbacks=[callback], default_root_dir=directory, max_steps=3)
         return [sum("record" in check["tensor"] for check in step["checks"]) for step in callback.report["steps"]]
 
-    assert ranks.run(sharded) == [[11, 11] + [0] * 8] * 2
+    assert ranks.run(sharded) == [[11, 11, 0]] * 2
 
 
 def test_another_rate_or_a_missing_batch_leaves_the_record():

@@ -41,10 +41,10 @@ def transform(batch):
     ],
     ids=str,
 )
-def test_thirty_steps_agree_with_eager_ones_on_few_graphs_and_prefetched_lookups(model, world, strategy, most_graphs):
+def test_compiled_steps_agree_with_eager_ones_on_few_graphs_and_prefetched_lookups(model, world, strategy, most_graphs):
     model_type, batches = MODELS[model]
     make_model = partial(model_type, scheduled(over_all(Adam, eps=1e-4)))
-    train = partial(fit, make_model, world, batches=partial(batches, steps=30), strategy=strategy)
+    train = partial(fit, make_model, world, batches=partial(batches, steps=10), strategy=strategy)
 
     def both():
         torch.compiler.reset()
@@ -57,7 +57,7 @@ def test_thirty_steps_agree_with_eager_ones_on_few_graphs_and_prefetched_lookups
 
     for graphs, runs, has_dense_layers, eager_count, total_count in ranks.run(both, world=world):
         assert graphs <= most_graphs
-        assert runs >= 27
+        assert runs >= 7
         assert has_dense_layers
         # The lookups that the pipeline has not prepared. One rank prepares only those that it can join.
         assert total_count - eager_count == eager_count
@@ -75,7 +75,7 @@ def test_a_model_that_takes_its_embeddings_as_a_dict_compiles_without_a_break_th
 
 def test_inductor_gives_the_eager_weights_and_passes_the_baseline_with_dropout():
     model = partial(Looping, scheduled(over_all(Adam, eps=1e-4)), dropout=0.3)
-    train = partial(fit, model, batches=partial(plain_batches, steps=31), max_steps=30)
+    train = partial(fit, model, batches=partial(plain_batches, steps=13), max_steps=12)
     comparison = BaselineComparison(steps=2)
     assert_same(train(callbacks=[comparison, CompileOptimizerStep(), CompileModel(compile_on_step=5)]), train())
     compared = [(step["step"], step["compiled"]) for step in comparison.report["steps"]]

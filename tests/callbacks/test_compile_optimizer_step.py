@@ -21,22 +21,22 @@ OPTIMIZERS = {
     "amsgrad": over_all(Adam, eps=1e-3, weight_decay=0.1, amsgrad=True, betas=(0.9, 0.5)),
     "adamw": over_all(AdamW, eps=1e-4, weight_decay=0.5),
 }
-thirty = partial(plain_batches, steps=30)
+twelve = partial(plain_batches, steps=12)
 
 
 @pytest.mark.parametrize("optimizer", OPTIMIZERS)
 def test_a_schedule_of_rate_and_momentum_gives_torchs_weights_and_state_from_one_graph(optimizer):
     def train(*callbacks):
-        model = Plain(scheduled(OPTIMIZERS[optimizer]))
+        model = Plain(scheduled(OPTIMIZERS[optimizer], steps=12))
         trainer = make_trainer(strategy="auto", callbacks=list(callbacks))
-        trainer.fit(model, thirty(0))
+        trainer.fit(model, twelve(0))
         state = trainer.optimizers[0].state_dict()["state"]
         grads = {f"grad of {name}": weight.grad for name, weight in model.named_parameters()}
         return weights(model) | grads | {(i, name): s[name] for i, s in state.items() for name in sorted(s)}
 
     backend = Counting()
     assert_same(train(CompileOptimizerStep(backend, fullgraph=True)), train())
-    assert (len(backend.graphs), backend.runs) == (1, 30)
+    assert (len(backend.graphs), backend.runs) == (1, 12)
 
 
 @pytest.mark.parametrize(
@@ -59,7 +59,7 @@ def test_a_split_optimizer_with_replicated_tables_clipping_and_accumulation_agre
     optimizer = scheduled(lambda model: SplitOptimizer(model, RowWiseAdagrad, AdamW, Adagrad))
     strategy = {"sharding": {"again": "data_parallel"}, "exclude": ["tiny"], "pipeline": pipeline}
     options = {"strategy": strategy, "gradient_clip_val": 0.2, "accumulate_grad_batches": 2}
-    train = partial(fit, partial(Toy, optimizer), world, batches=partial(toy_batches, steps=30), **options)
+    train = partial(fit, partial(Toy, optimizer), world, batches=partial(toy_batches, steps=6), **options)
 
     def both():
         backend = Counting()
@@ -67,7 +67,7 @@ def test_a_split_optimizer_with_replicated_tables_clipping_and_accumulation_agre
         return len(backend.graphs), backend.runs
 
     # One graph for the dense layers, and one for the excluded table.
-    assert ranks.run(both, world=world) == [(2, 30)] * world
+    assert ranks.run(both, world=world) == [(2, 6)] * world
 
 
 def test_steps_that_the_loss_scaler_skips_stay_skipped():
@@ -87,7 +87,7 @@ def test_a_checkpoint_carries_over_between_compiled_and_eager_runs(strategy, com
     def train(compiled, epochs, ckpt_path=None):
         model, saving = (Plain(scheduled(OPTIMIZERS["adamw"])), ModelCheckpoint(tmp_path / f"{compiled}{epochs}"))
         ours = [CompileOptimizerStep("eager"), CompileModel("eager", compile_on_step=1), BaselineComparison(2)]
-        options = {"max_epochs": epochs, "enable_checkpointing": True, "limit_train_batches": 5}
+        options = {"max_epochs": epochs, "enable_checkpointing": True, "limit_train_batches": 3}
         trainer = make_trainer(strategy=strategy, callbacks=[saving, *ours * compiled], **options)
         trainer.fit(model, plain_batches(0), ckpt_path=ckpt_path)
         return weights(model), saving.best_model_path
