@@ -31,6 +31,8 @@ def empty(shape: Sequence[int], dtype: torch.dtype) -> Tensor:
     start = -(-tensor.data_ptr() // _HUGE_PAGE) * _HUGE_PAGE
     end = (tensor.data_ptr() + tensor.nbytes) // _HUGE_PAGE * _HUGE_PAGE
     if start < end:
+        # The allocator may hand back memory that is on small pages already, and would stay there.
+        _madvise(start, end - start, mmap.MADV_DONTNEED)
         _madvise(start, end - start, mmap.MADV_HUGEPAGE)
     return tensor
 

@@ -13,10 +13,38 @@
 namespace rec {
 namespace {
 
-constexpr int64_t kTaskRows = 4096, kTaskElements = 1 << 18, kElementsWorthSharing = 1 << 16;
+constexpr int64_t kTaskRows = 4096, kTaskElements = 1 << 16, kElementsWorthSharing = 1 << 16;
 
-// Stamps are tested a run at a time. Most runs are alike throughout: all swept, or all at rest.
+// Stamps are tested a run at a time, into a bit for each row.
 constexpr int64_t kRun = 64, kWidestJoined = 16;
+
+// Rows are stepped this many at a time, and prefetched as far ahead. They come in rising order, and more did not help.
+constexpr int64_t kAhead = 8;
+
+template <typename Test>
+REC_INLINE uint64_t bits_where(const unsigned* stamps, int64_t count, Test test) {
+  uint64_t bits = 0;
+  if (count < kRun) {
+    for (int64_t i = 0; i < count; ++i) bits |= uint64_t{test(stamps[i])} << i;
+    return bits;
+  }
+  uint8_t flags[kRun];
+#pragma omp simd
+  for (int i = 0; i < kRun; ++i) flags[i] = test(stamps[i]);
+  // The product gathers the low bits of eight bytes in its top byte.
+  for (int i = 0; i < kRun; i += 8) {
+    uint64_t eight;
+    std::memcpy(&eight, flags + i, 8);
+    bits |= (eight * 0x0102040810204080ull >> 56) << i;
+  }
+  return bits;
+}
+
+inline int64_t list_rows(uint64_t bits, int64_t first, int64_t* rows) {
+  int64_t count = 0;
+  for (; bits; bits &= bits - 1) rows[count++] = first + __builtin_ctzll(bits);
+  return count;
+}
 
 struct Task {
   const Step* step;
@@ -32,7 +60,7 @@ struct FlushSubnormals {
 #endif
 };
 
-// All that is left of the step of a row at rest.
+// Decoupled decay, which is all that is left of the step of a row at rest.
 template <typename T>
 void shrink_rows(const Step& step, const Group& group) {
   const float shrink = step.coefficients.shrink;
@@ -58,9 +86,7 @@ struct Sweep {
   int64_t element_bytes;
   bool row_wise;
 
-  // Narrow rows fill no vector. Where the rule and the rounding do not know rows apart, a run is one wide row.
-  bool joins(const Step& step) const { return element_bytes == 4 && !row_wise && step.table.width <= kWidestJoined; }
-
+  // Where neither the rule nor the rounding tells rows apart, neighbours can be taken as one wide row.
   static void as_one_row(StepGroup function, Step step, int64_t begin, int64_t count, float* zeros) {
     const int64_t start = begin * step.table.width, row = 0;
     step.table = {static_cast<float*>(step.table.weight) + start, 1, count * step.table.width};
@@ -69,44 +95,35 @@ struct Sweep {
   }
 
   void run(const Task& task, float* zeros) const {
-    const Step& step = *task.step;
+    Step step = *task.step;
     const Idle idle = step.idle;
-    const bool shrinks = step.coefficients.shrink != 1;
-    int64_t swept[kTaskRows + 2 * kMaxGroup], count = 0;
+    const bool fp32 = element_bytes == 4, shrinks = step.coefficients.shrink != 1;
+    const bool joins = fp32 && !row_wise && step.table.width <= kWidestJoined;
+    // It is fastest to shrink long runs, swept rows included. Only a narrow type, which is rounded once, cannot.
+    if (fp32) step.coefficients.shrink = 1;
+    int64_t rows[kTaskRows + kAhead], count = 0;
     for (int64_t begin = task.begin; begin < task.end; begin += kRun) {
       const int64_t size = std::min(kRun, task.end - begin);
-      const unsigned* const stamps = idle.stamps + begin;
-      int moving = 0, resting = 0;
-#pragma omp simd reduction(+ : moving, resting)
-      for (int64_t i = 0; i < size; ++i) moving += is_swept(idle, stamps[i]), resting += is_at_rest(idle, stamps[i]);
-
-      if (moving == size && joins(step)) as_one_row(step_group, step, begin, size, zeros);
-      else if (moving)
-        for (int64_t i = 0; i < size; ++i) swept[count] = begin + i, count += is_swept(idle, stamps[i]);
-
-      if (!shrinks || !resting) continue;
-      if (resting == size && joins(step)) {
-        as_one_row(shrink_group, step, begin, size, nullptr);
-      } else {
-        int64_t rows[kRun], found = 0;
-        for (int64_t i = 0; i < size; ++i) rows[found] = begin + i, found += is_at_rest(idle, stamps[i]);
-        shrink_group(step, {rows, found, 0, nullptr});
+      const auto where = [&](auto test) { return bits_where(idle.stamps + begin, size, test); };
+      if (shrinks) {
+        const uint64_t shrunk = fp32 ? where([&](unsigned stamp) { return stamp != static_cast<unsigned>(idle.now); })
+                                     : where([&](unsigned stamp) { return is_at_rest(idle, stamp); });
+        if (!~shrunk && fp32) as_one_row(shrink_group, *task.step, begin, kRun, nullptr);
+        else shrink_group(*task.step, {rows + count, list_rows(shrunk, begin, rows + count), 0, nullptr});
       }
+      const uint64_t swept = where([&](unsigned stamp) { return is_swept(idle, stamp); });
+      if (!~swept && joins) as_one_row(step_group, step, begin, kRun, zeros);
+      else count += list_rows(swept, begin, rows + count);
     }
-    step_rows(step, swept, count, zeros);
-  }
-
-  // `rows` has room for those that are prefetched past its end.
-  void step_rows(const Step& step, int64_t* rows, int64_t count, float* zeros) const {
     if (!count) return;
-    const int64_t padded = ceil_div(step.table.width, kLanes) * kLanes, size = group_size(padded), ahead = 2 * size;
-    const int64_t row_bytes = step.table.width * element_bytes;
-    std::fill_n(rows + count, ahead, rows[count - 1]);
-    for (int64_t first = 0; first < count; first += size) {
-      const Group group{rows + first, std::min(size, count - first), ahead, zeros};
+
+    const int64_t padded = ceil_div(step.table.width, kLanes) * kLanes, row_bytes = step.table.width * element_bytes;
+    std::fill_n(rows + count, kAhead, rows[count - 1]);
+    for (int64_t first = 0; first < count; first += kAhead) {
+      const Group group{rows + first, std::min(kAhead, count - first), kAhead, zeros};
       // The step prefetches the weights of the odd rows.
       for (int64_t r = 0; r < group.count; r += 2)
-        prefetch(reinterpret_cast<uintptr_t>(step.table.weight) + group.rows[r + ahead] * row_bytes, row_bytes);
+        prefetch(reinterpret_cast<uintptr_t>(step.table.weight) + group.rows[r + kAhead] * row_bytes, row_bytes);
       step_group(step, group);
       // Row-wise Adagrad leaves the prepared gradients in place of the sums.
       if (row_wise) std::fill_n(zeros, group.count * padded, 0.0f);
@@ -125,9 +142,9 @@ REC_EXPORT Result rec_sweep(const Table* tables, int64_t table_count, int64_t th
   for (const Step& step : steps) {
     const int64_t rows = step.table.rows, width = step.table.width, padded = ceil_div(width, kLanes) * kLanes;
     if (!width) continue;
-    const int64_t size = std::clamp(kTaskElements / width, kRun, kTaskRows);
+    const int64_t size = std::clamp(kTaskElements / width / kRun * kRun, kRun, kTaskRows);
     for (int64_t begin = 0; begin < rows; begin += size) tasks.push_back({&step, begin, std::min(begin + size, rows)});
-    elements += rows * width, zero_count = std::max(zero_count, group_size(padded) * padded);
+    elements += rows * width, zero_count = std::max(zero_count, kAhead * padded);
   }
   if (elements < kElementsWorthSharing) threads = 1;
   std::vector<float> zeros(threads * zero_count);
