@@ -132,7 +132,8 @@ def _sizes_from_zero() -> Iterator[None]:
     def create_symbol(self: ShapeEnv, *args: Any, **options: Any) -> Any:
         if not options.get("do_not_specialize_zero_one") or "positive" in options:
             return create(self, *args, **options)
-        symbol = create(self, *args, **options | {"positive": None})
+        options["positive"] = None
+        symbol = create(self, *args, **options)
         if symbol.is_Symbol:
             self.var_to_range[symbol] &= ValueRanges(0, int_oo)
         return symbol
