@@ -1,8 +1,10 @@
 """Adam and AdamW with torch's numbers: rec_sharded beside stock Lightning with ``fused=True``, and the lazy rule.
 
-python benchmarks/exact_updates.py [--device cuda]
+python benchmarks/exact_updates.py [--device cuda] [--default-malloc]
 
-Every batch is new, and the clock starts after step 200, when as many rows are swept as ever will be.
+Every batch is new, and the clock starts after step 200, when as many rows are swept as ever will be. Like the other
+benchmarks, this makes glibc keep freed memory, which spares stock Lightning the page faults of its dense gradients.
+With --default-malloc all contenders run as they would in a user's process.
 """
 
 import argparse
@@ -12,6 +14,7 @@ from typing import Any
 
 import numpy as np
 import torch
+import turns as turn_taking
 from tabulate import tabulate
 from torch import Tensor, nn
 from turns import WARM_UP, Clock, in_turn, steps_for
@@ -71,7 +74,10 @@ def main() -> None:
     parser.add_argument("--device", choices=["cpu", "cuda"], default="cpu")
     parser.add_argument("--optimizers", nargs="+", choices=OPTIMIZERS, default=list(OPTIMIZERS))
     parser.add_argument("--turns", type=int, default=6)
+    parser.add_argument("--default-malloc", action="store_true")
     options = parser.parse_args()
+    if options.default_malloc:
+        turn_taking._KEEP_FREED_MEMORY.clear()
     rows = []
     for optimizer in options.optimizers:
         run = partial(train, optimizer, device=options.device, turns=options.turns)
