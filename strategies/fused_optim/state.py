@@ -41,7 +41,7 @@ class TableState:
             state["step"] = taken if is_sparse_adam else torch.tensor(float(taken))
         tensors: tuple[Tensor, ...] = ()
         for index, name in enumerate(STATE_NAMES[rule]):
-            given = dict.get(state, name)
+            given: Any = dict.get(state, name)
             if given is None or given is not self._adopted.get(name):
                 self.settle()
                 given = state[name] = self._adopted[name] = self._adopt(group, rule, index, given)

@@ -36,9 +36,14 @@ def programs():
         yield geometry.sweep_program(geometry.row_shape(dtype, width, 16, 16), int(rule), Task.STEP)
 
 
-@pytest.mark.parametrize("architecture", ["sm_80", "sm_90", "sm_100"])
-def test_kernels_compile_without_spills_or_warnings(architecture):
-    for program in programs():
+ARCHITECTURES = ["sm_80", "sm_90", "sm_100"]
+
+
+@pytest.mark.parametrize("turn", [0, *(pytest.param(turn, marks=pytest.mark.gpu) for turn in (1, 2))])
+def test_kernels_compile_without_spills_or_warnings(turn):
+    """The programs take the architectures in turn. The GPU check, which has the time, makes every pair."""
+    for index, program in enumerate(programs()):
+        architecture = ARCHITECTURES[(index + turn) % len(ARCHITECTURES)]
         cubin, log = compiler.compile_program(program, architecture, "--ptxas-options=-v", "--no-cache")
         assert cubin.startswith(b"\x7fELF")
         assert "warning" not in log

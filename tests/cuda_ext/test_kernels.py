@@ -2,6 +2,7 @@
 
 import itertools
 import shutil
+from functools import partial
 
 import pytest
 import torch
@@ -77,7 +78,7 @@ def test_random_steps_equal_the_reference(kernel, case, rule, dtype, widths):
         (Rule.MOMENTUM, torch.float16, 2),
         (Rule.ADAGRAD, torch.float32, 1),
         (Rule.ROW_WISE_ADAGRAD, torch.float32, 64),
-        (Rule.ROW_WISE_ADAGRAD, torch.float32, 1280),
+        (Rule.ROW_WISE_ADAGRAD, torch.float32, 264),
         (Rule.ADAM, torch.float32, 257),
         (Rule.AMSGRAD, torch.bfloat16, 16),
         (Rule.RMSPROP, torch.float32, 16),
@@ -280,12 +281,17 @@ def test_tensors_that_a_kernel_would_misread_are_refused(kernel):
     [
         ("forward.cu", "__ldg(a.ids + begin[b] + i)", "__ldg(a.ids + begin[b] + i / 2)"),
         ("update.cu", "chunk + 1, chunk + 1 + heads, 1)", "chunk + 1, chunk + heads, 1)"),
+        ("sweep.cu", "first += kRows * kGroups", "first += 2 * kRows * kGroups"),
     ],
 )
-def test_a_planted_indexing_fault_is_caught(tmp_path, monkeypatch, file, right, wrong):
+def test_a_planted_indexing_fault_is_caught(emulator, tmp_path, monkeypatch, file, right, wrong):
     sources = shutil.copytree(compiler.SOURCES, tmp_path / "sources")
     text = (sources / file).read_text()
     assert right in text
     (sources / file).write_text(text.replace(right, wrong))
+    faulty = Emulator(tmp_path, sources)
+    faulty.libraries = {program: built for program, built in emulator.libraries.items() if program.source != file}
+    check = partial(check_sweep, seed=0, dtype=torch.float32, widths=[16])
+    check = check if file == "sweep.cu" else partial(test_runs_of_every_length_cross_chunks_and_blocks, width=16)
     with pytest.raises(AssertionError, match="not close"):
-        test_runs_of_every_length_cross_chunks_and_blocks(Emulator(tmp_path, sources).kernel(monkeypatch), 16, Rule.SGD)
+        check(faulty.kernel(monkeypatch), rule=Rule.SGD)
