@@ -7,5 +7,3 @@ data:
   positive: ">50K"
   numeric: [age, education_num, capital_gain, capital_loss, hours_per_week]
   ignored: [fnlwgt]  # a sampling weight, not a fact about the person
-trainer:
-  max_epochs: 4

@@ -12,5 +12,6 @@ data:
 model:
   hidden: [256, 64]
   cross_rank: 64
+  table_eps: 0.002  # for batches eight times the default
 trainer:
   max_epochs: 1

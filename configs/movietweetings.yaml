@@ -4,5 +4,3 @@
 data:
   label: liked
   multi_valued: [genres]
-trainer:
-  max_epochs: 2

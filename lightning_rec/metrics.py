@@ -1,7 +1,7 @@
 """What teams judge a ranker by. Each metric takes logits, and is exact on any number of ranks."""
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from torch.nn.functional import binary_cross_entropy_with_logits
 from torchmetrics import Metric
 from torchmetrics.utilities.data import dim_zero_cat
@@ -42,7 +42,7 @@ class StreamingAUROC(Metric):
     def compute(self) -> Tensor:
         negatives, positives = self.counts[:-1].view(2, _BINS).double()
         if self.counts[-1]:
-            return negatives.new_tensor(torch.nan).float()
+            return torch.tensor(torch.nan, device=self.counts.device)
         pairs = positives.sum() * negatives.sum()
         if pairs == 0:
             rank_zero_warn("The rows evaluated all have one label, so they have no AUC. Is the file sorted by label?")
@@ -99,7 +99,8 @@ class GroupedAUROC(Metric):
 
     @override
     def update(self, logits: Tensor, labels: Tensor, groups: Tensor, weights: Tensor | None = None) -> None:
-        self.logits.append(logits.float().clone())
+        # Equal rows must tie, though their place in a batch can change a logit's last bits.
+        self.logits.append((logits.float() * 2**14).round())
         self.labels.append(labels.to(torch.uint8, copy=True))
         self.groups.append(groups.clone())
         self.weights.append(torch.ones_like(self.logits[-1]) if weights is None else weights.float().clone())
@@ -122,3 +123,40 @@ class GroupedAUROC(Metric):
             rank_zero_warn("No group has rows of both labels, so there is no grouped AUC. Is --data.group a row's id?")
         aucs = (torch.bincount(group, positives * below) / pairs)[pairs > 0]
         return ((aucs * sizes).sum() / sizes.sum()).float()
+
+
+class RankerMetrics(nn.Module):
+    """``loss``, ``auc``, ``ne``, ``calibration`` and, given groups, ``gauc``.
+
+    With several labels each is the mean of theirs, which are also given, as in ``auc/clicked``.
+    """
+
+    def __init__(self, labels: list[str]) -> None:
+        super().__init__()
+        self.labels = labels
+        self._metrics = [(LogLoss(), StreamingAUROC(), GroupedAUROC()) for _ in labels]
+        self.all = nn.ModuleList(metric for three in self._metrics for metric in three)
+
+    def update(self, logits: Tensor, labels: Tensor, weights: Tensor | None, groups: Tensor | None) -> None:
+        columns = (tensor.reshape(len(tensor), -1).unbind(1) for tensor in (logits, labels))
+        for (loss, auc, grouped), *pair in zip(self._metrics, *columns, strict=True):
+            loss.update(*pair, weights)
+            auc.update(*pair, weights)
+            if groups is not None:
+                grouped.update(*pair, groups, weights)
+
+    def compute(self) -> dict[str, Tensor]:
+        each = [
+            {"auc": auc.compute()} | loss.compute() | ({"gauc": grouped.compute()} if grouped.update_called else {})
+            for loss, auc, grouped in self._metrics
+        ]
+        results = {name: torch.stack([found[name] for found in each]).mean() for name in each[0]}
+        if len(each) > 1:
+            for label, found in zip(self.labels, each, strict=True):
+                results |= {f"{name}/{label}": value for name, value in found.items()}
+        return results
+
+    def reset(self) -> None:
+        for three in self._metrics:
+            for metric in three:
+                metric.reset()

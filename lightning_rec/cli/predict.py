@@ -17,8 +17,9 @@ from typing_extensions import override
 from lightning_rec._common.files import replacing
 from lightning_rec.cli.training import RankerCLI
 from lightning_rec.data import DataError
+from lightning_rec.data.files.listing import would_list
+from lightning_rec.data.loader import Loader
 
-_SCHEMA = pa.schema([("score", pa.float32())])
 _WRITERS = {".csv": pyarrow.csv.CSVWriter, ".parquet": pyarrow.parquet.ParquetWriter}
 _BATCHES_PER_WRITE = 256
 
@@ -36,12 +37,19 @@ class ScoreWriter(Callback):
 
     @override
     def on_predict_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        loader = trainer.predict_dataloaders
+        assert isinstance(loader, Loader)
+        labels = loader.encoding.labels
+        names = [f"score_{label}" for label in labels] if len(labels) > 1 else ["score"]
+        self._schema = pa.schema([(name, pa.float32()) for name in names])
+        # With fewer rows than ranks, each rank scores them all.
+        self._shares = trainer.world_size if len(loader.rows) >= trainer.world_size else 1
         if trainer.is_global_zero:
             try:
                 file = self._open.enter_context(self._open.enter_context(replacing(self.path)).open("xb"))
             except OSError as error:
                 raise DataError(f"Cannot write {self.path}: {error.strerror}. Give another --output.") from error
-            self._writer = self._open.enter_context(_WRITERS[self.path.suffix.lower()](file, _SCHEMA))
+            self._writer = self._open.enter_context(_WRITERS[self.path.suffix.lower()](file, self._schema))
 
     @override
     def on_predict_batch_end(
@@ -71,8 +79,8 @@ class ScoreWriter(Callback):
         if trainer.world_size > 1:
             dist.gather_object(self._held, ranks if trainer.is_global_zero else None)
         if trainer.is_global_zero and self._held:
-            scores = torch.cat([share for batch in zip(*ranks, strict=True) for share in batch])
-            self._writer.write_table(pa.table([scores.numpy()], schema=_SCHEMA))
+            scores = torch.cat([share for batch in zip(*ranks, strict=True) for share in batch[: self._shares]])
+            self._writer.write_table(pa.table(list(scores.reshape(len(scores), -1).numpy().T), schema=self._schema))
             self.rows += len(scores)
         self._held = []
 
@@ -91,8 +99,11 @@ class PredictCLI(RankerCLI):
         options = self.config["predict"]
         self._scores = ScoreWriter(options["output"].expanduser())
         source = options["data.path"]
-        if source is not None and Path(source).expanduser().resolve() == self._scores.path.resolve():
-            raise DataError(f"--output is {source}, which would overwrite the rows to score. Give another path.")
+        if source is not None and would_list(Path(source).expanduser(), self._scores.path):
+            raise DataError(
+                f"--output is {self._scores.path}, which would overwrite the rows to score or lie among them, as part "
+                f"of {source}. Give another path."
+            )
 
     def predict(self, **options: Any) -> None:
         self.trainer.callbacks.append(self._scores)  # type: ignore[attr-defined]

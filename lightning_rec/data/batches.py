@@ -13,11 +13,24 @@ from lightning_rec.data.encoding import Encoding, squash
 
 
 class Batch(NamedTuple):
-    """``dense`` is [rows, numeric columns]. ``labels`` holds 0.0 and 1.0, and is None when predicting."""
+    """``dense`` is [rows, numeric columns].
+
+    ``labels`` holds 0.0 and 1.0, and is None when predicting. It is [rows], or [rows, labels] if there are several.
+    """
 
     dense: Tensor
     sparse: KeyedJaggedTensor
     labels: Tensor | None
+
+
+class WeightedBatch(NamedTuple):
+    """A batch of data that names a column of weights or of groups. The one that is not named is None."""
+
+    dense: Tensor
+    sparse: KeyedJaggedTensor
+    labels: Tensor
+    weights: Tensor | None
+    groups: Tensor | None
 
 
 def dense_features(encoding: Encoding, numbers: NDArray[np.float32]) -> Tensor:

@@ -1,9 +1,10 @@
 """How columns become a model's inputs. A checkpoint keeps this, so that every later file is read alike."""
 
 import re
-from dataclasses import asdict, dataclass
+from collections.abc import Mapping
+from dataclasses import asdict, dataclass, field
 from functools import cached_property
-from typing import Any
+from typing import Any, TypedDict, cast
 
 import numpy as np
 from numpy.typing import NDArray
@@ -22,9 +23,41 @@ def squash(numbers: NDArray[np.float32]) -> NDArray[np.float32]:
     return squashed
 
 
+class _SavedDialect(TypedDict, total=False):
+    columns: list[str]
+    delimiter: str
+    quote: str
+    escape: str
+    charset: str
+    decimal: str
+
+
+class SavedEncoding(TypedDict, total=False):
+    """An encoding in plain values. With these types, LightningCLI does not take a column called "0" for a number."""
+
+    version: int
+    label: str
+    classes: list[str]
+    numeric: dict[str, list[float]]
+    categorical: dict[str, int]
+    multi_valued: dict[str, int]
+    value_separator: str
+    more_labels: list[list[str]]
+    knots: dict[str, list[float]]
+    positive_rates: list[float]
+    mean_weight: float
+    training_rows: int
+    distinct_values: int
+    reading: _SavedDialect
+    left_out: list[str]
+
+
 @dataclass(frozen=True)
 class Encoding:
-    """The inputs of a model, in order: ``numeric`` are its dense columns, and the rest its sparse keys."""
+    """The inputs of a model, in order: ``numeric`` are its dense columns, and the rest its sparse keys.
+
+    A column of whole numbers may be both numeric and categorical. The first release saved no field that has a default.
+    """
 
     label: str
     classes: list[str]  # negative, positive
@@ -32,6 +65,21 @@ class Encoding:
     categorical: dict[str, int]  # the rows of the table
     multi_valued: dict[str, int]
     value_separator: str
+    more_labels: list[list[str]] = field(default_factory=list)  # a name, and its classes
+    # What a model may start from. The knots are quantiles of each dense column.
+    knots: dict[str, list[float]] = field(default_factory=dict)
+    positive_rates: list[float] = field(default_factory=list)
+    mean_weight: float = 1.0
+    training_rows: int = 0
+    distinct_values: int = 0  # of all sparse columns together
+    # Of the files that it was fitted to: how they were written, and their other columns.
+    reading: dict[str, Any] | None = field(default=None, compare=False)
+    left_out: list[str] = field(default_factory=list, compare=False)
+
+    @property
+    def labels(self) -> dict[str, list[str]]:
+        """The classes of each label."""
+        return {self.label: self.classes} | {name: classes for name, *classes in self.more_labels}
 
     @property
     def table_rows(self) -> dict[str, int]:
@@ -58,28 +106,47 @@ class Encoding:
             keys.append(name)
         return keys
 
-    def roles(self, labelled: bool) -> Roles:
-        return Roles(
-            self.label if labelled else None,
-            tuple(self.numeric),
-            tuple(self.multi_valued),
-            tuple(self.categorical),
-            value_separator=self.value_separator,
-        )
+    def roles(self) -> Roles:
+        """Those of a file to score."""
+        numeric, multi_valued, categorical = (*self.numeric,), (*self.multi_valued,), (*self.categorical,)
+        return Roles((), numeric, multi_valued, categorical, value_separator=self.value_separator, closed=True)
 
-    def to_dict(self) -> dict[str, Any]:
+    def require_agreement(self, given: Roles, positive: object) -> None:
+        """Refuse the options that say otherwise than this encoding, which a trained model cannot change."""
+        inputs, faults = {*self.numeric, *self.table_rows}, []
+        for role in ("numeric", "categorical", "multi_valued"):
+            # Columns without any value were left out.
+            held = {*getattr(self, role), *(() if role == "numeric" else self.left_out)}
+            faults += [f"--data.{role} names {name!r}" for name in getattr(given, role) if name not in held]
+        faults += [f"--data.ignored names {name!r}" for name in given.ignored if name in inputs]
+        # Another file may call the labels otherwise.
+        reordered = given.labels != tuple(self.labels) and set(given.labels) & set(self.labels)
+        if given.labels and (len(given.labels) != len(self.labels) or reordered or inputs & set(given.labels)):
+            faults.append(f"--data.label is {list(given.labels)}")
+        if positive is not None and str(positive).strip().casefold() not in (yes for _, yes in self.labels.values()):
+            faults.append(f"--data.positive is {positive!r}")
+        if faults:
+            raise DataError(
+                f"{faults[0]}, but the model was trained with the labels {self.labels}, the numeric columns "
+                f"{list(self.numeric)}, the categorical {list(self.categorical)} and the multi-valued "
+                f"{list(self.multi_valued)}. Leave that option out, or train a new model."
+            )
+
+    def to_dict(self) -> SavedEncoding:
         """Plain values, which a checkpoint can hold and load with ``weights_only``."""
-        return {"version": VERSION, **asdict(self)}
+        bare = Encoding(self.label, [], {}, {}, {}, "")
+        required = {"label", "classes", "numeric", "categorical", "multi_valued", "value_separator"}
+        saved = {name: it for name, it in asdict(self).items() if name in required or it != getattr(bare, name)}
+        return cast(SavedEncoding, {"version": VERSION, **saved})
 
     @classmethod
-    def from_dict(cls, saved: dict[str, Any]) -> "Encoding":
-        if saved.get("version") != VERSION:
+    def from_dict(cls, saved: Mapping[str, Any]) -> "Encoding":
+        if saved.get("version") != VERSION or not set(saved) <= set(SavedEncoding.__annotations__):
             raise DataError(
-                f"This model's encoding of columns has version {saved.get('version')}, and this release of "
-                f"lightning-rec reads version {VERSION}. Use the release that trained the model."
+                f"This model's encoding of columns has version {saved.get('version')} with the fields {list(saved)}, "
+                "which this release of lightning-rec does not read. Use the release that trained the model."
             )
         # Whatever carried the values here may have reordered the columns.
-        numeric, categorical, multi_valued = (
-            dict(sorted(saved[role].items())) for role in ("numeric", "categorical", "multi_valued")
-        )
-        return cls(saved["label"], saved["classes"], numeric, categorical, multi_valued, saved["value_separator"])
+        roles = ("numeric", "categorical", "multi_valued")
+        ordered: dict[str, Any] = {role: dict(sorted(saved[role].items())) for role in roles}
+        return cls(**{name: ordered.get(name, value) for name, value in saved.items() if name != "version"})

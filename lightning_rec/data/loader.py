@@ -1,58 +1,82 @@
-"""Streams batches from a store: shuffled in bounded memory, split among the ranks, and resumable."""
+"""Streams batches of encoded rows: shuffled in bounded memory, split among the ranks, and resumable."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass, field
+from typing import Any
 
 import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from lightning_rec.data.batches import Batch, dense_features, sparse_features
-from lightning_rec.data.encoded.records import EncodedRows, Rows
+from lightning_rec.data.batches import Batch, WeightedBatch, dense_features, sparse_features
+from lightning_rec.data.encoded.records import EncodedRows
+from lightning_rec.data.encoded.split import Selection
 from lightning_rec.data.encoding import Encoding
 from lightning_rec.data.errors import DataError
+from lightning_rec.data.options import Roles
 
 # A shuffled epoch visits the blocks in random order, and shuffles the rows within each window of blocks.
-BLOCK_ROWS = 1024
 WINDOW_BLOCKS = 128
+# A window's bags are held in memory up to this size. Longer ones are read for each batch, a row at a time.
+WINDOW_BAG_BYTES = 32 * 2**20
 _STATE_VERSION = 1
 
 
-class BatchBuilder:
-    """Applies an encoding to the rows of one store."""
+class _Window:
+    """The rows of some blocks."""
 
-    def __init__(self, store: EncodedRows, encoding: Encoding, labelled: bool) -> None:
-        contents = store.contents
-        values = contents.labels if labelled else {}
-        if unknown := set(values) - set(encoding.classes):
-            raise DataError(
-                f"Label column {contents.label!r} holds {min(unknown)!r}, but the model's classes are "
-                f"{encoding.classes}. Spell the labels as in the file that it was trained on."
-            )
-        self.encoding = encoding
-        self.labels = np.array([encoding.classes.index(value) for value in values], np.float32)
+    def __init__(self, rows: Selection, blocks: NDArray[np.int64], bags: list[int]) -> None:
+        self.records, self._encoded = rows.read(blocks.tolist()), rows.encoded
+        self._held: dict[int, tuple[NDArray[np.uint32], NDArray[np.int64]]] = {}
+        lengths = self.records["bag_lengths"]
+        if 4 * lengths.sum(dtype=np.int64) <= WINDOW_BAG_BYTES:
+            for bag in bags:
+                self._held[bag] = self._read(self.records, bag), np.cumsum(lengths[:, bag]) - lengths[:, bag]
+
+    def hashes(self, rows: NDArray[np.int64], bag: int) -> NDArray[np.uint32]:
+        if bag not in self._held:
+            return self._read(self.records.take(rows), bag)
+        (hashes, starts), lengths = self._held[bag], self.records["bag_lengths"][rows, bag]
+        shifts = np.repeat(starts[rows] - (np.cumsum(lengths) - lengths), lengths)
+        return hashes.take(shifts + np.arange(len(shifts)))  # type: ignore[no-any-return]
+
+    def _read(self, records: NDArray[np.void], bag: int) -> NDArray[np.uint32]:
+        starts, lengths = records["bag_starts"][:, bag], records["bag_lengths"][:, bag]
+        # Rows that follow one another in the file are one read.
+        firsts = np.flatnonzero(np.append(True, starts[1:] != (starts + lengths)[:-1]))
+        return self._encoded.read_bags(bag, starts[firsts].tolist(), np.add.reduceat(lengths, firsts).tolist())
+
+
+class _BatchBuilder:
+    """Applies an encoding to the records of one set of files."""
+
+    def __init__(self, encoded: EncodedRows, encoding: Encoding, roles: Roles) -> None:
+        contents, self.encoding, self.roles = encoded.contents, encoding, roles
+        self.labels = np.zeros((len(roles.labels), 2), np.float32)
+        for row, name, classes in zip(self.labels, roles.labels, encoding.labels.values(), strict=False):
+            values = contents.labels[name]
+            if unknown := set(values) - set(classes):
+                raise DataError(
+                    f"Label column {name!r} holds {min(unknown)!r}, but the model's classes are {classes}. "
+                    "Spell the labels as in the file that it was trained on."
+                )
+            row[: len(values)] = [classes.index(value) for value in values]
         self.numbers = [contents.numeric.index(name) for name in encoding.numeric]
         self.singles = [contents.categorical.index(name) for name in encoding.categorical]
         self.bags = [contents.multi_valued.index(name) for name in encoding.multi_valued]
 
-    def __call__(self, parts: list[Rows]) -> Batch:
-        records = np.concatenate([part.records for part in parts]) if len(parts) > 1 else parts[0].records
+    def __call__(self, records: NDArray[np.void], bags: list[NDArray[np.uint32]]) -> Batch | WeightedBatch:
         dense = dense_features(self.encoding, records["numbers"].take(self.numbers, axis=1))
-        sparse = sparse_features(
-            self.encoding,
-            records["hashes"].T.take(self.singles, axis=0),
-            records["bag_lengths"].T.take(self.bags, axis=0),
-            [np.concatenate([_bag_hashes(part, position) for part in parts]) for position in self.bags],
-        )
-        labels = torch.from_numpy(self.labels[records["label"]]) if len(self.labels) else None
-        return Batch(dense, sparse, labels)
-
-
-def _bag_hashes(rows: Rows, position: int) -> NDArray[np.uint32]:
-    starts, lengths = rows.records["bag_starts"][:, position], rows.records["bag_lengths"][:, position]
-    shifts = np.repeat(starts - (np.cumsum(lengths) - lengths), lengths)
-    hashes: NDArray[np.uint32] = rows.bags[position].take(shifts + np.arange(len(shifts)))
-    return hashes
+        hashes, lengths = records["hashes"].T.take(self.singles, axis=0), records["bag_lengths"].T[self.bags]
+        sparse = sparse_features(self.encoding, hashes, lengths, bags)
+        if not self.roles.labels:
+            return Batch(dense, sparse, None)
+        labels = torch.from_numpy(self.labels[np.arange(len(self.labels)), records["labels"]]).squeeze(1)
+        if not (self.roles.weight or self.roles.group):
+            return Batch(dense, sparse, labels)
+        weights = torch.from_numpy(records["weight"][:, 0].copy()) if self.roles.weight else None
+        groups = torch.from_numpy(records["group"][:, 0].copy()) if self.roles.group else None
+        return WeightedBatch(dense, sparse, labels, weights, groups)
 
 
 @dataclass(eq=False)
@@ -60,18 +84,17 @@ class Loader:
     """One rank's share of each global batch.
 
     The global batches depend on the seed and the epoch alone, and each is cut into consecutive shares. So
-    every rank has as many batches, every row is served once, and joining the ranks' shares in order gives
-    the batch that one rank alone would have had.
+    every rank has as many batches, and joining the ranks' shares in order gives the batch that one rank alone would
+    have had.
     """
 
-    store: EncodedRows
+    rows: Selection
     encoding: Encoding
-    rows: range
+    roles: Roles
     batch_size: int
     seed: int | None = None  # None keeps the order of the file
     rank: int = 0
     world_size: int = 1
-    labelled: bool = True
     pin_memory: bool = False
     training: bool = False
     _epoch: int = field(default=0, init=False)
@@ -81,40 +104,42 @@ class Loader:
     batch_sampler = None  # Lightning expects it beside a sampler
 
     def __post_init__(self) -> None:
+        self._count = len(self.rows)
         if self.batch_size < self.world_size:
             raise DataError(
                 f"--data.batch_size is {self.batch_size}, but it counts the rows of all ranks "
                 f"together. Raise it to {self.world_size} or more."
             )
-        if len(self.rows) < self.world_size:
-            raise DataError(f"{len(self.rows)} rows cannot be split among {self.world_size} ranks. Use fewer devices.")
-        self._build = BatchBuilder(self.store, self.encoding, self.labelled)
+        self._build = _BatchBuilder(self.rows.encoded, self.encoding, self.roles)
 
     def __len__(self) -> int:
-        full, remainder = divmod(len(self.rows), self.batch_size)
-        # A remainder too small to give each rank a row joins the batch before it, except in training: see _share.
-        return full + (remainder >= (1 if self.training else self.world_size))
+        full, remainder = divmod(self._count, self.batch_size)
+        # A remainder too small to give each rank a row joins the batch before it, unless that would merge two steps.
+        return full + (remainder >= (1 if self.training or not full else self.world_size))
 
-    def __iter__(self) -> Iterator[Batch]:
+    def __iter__(self) -> Iterator[Any]:
         # A generator, so that this runs at the first batch: Lightning calls iter() before set_epoch().
         self._served = self._first_batch()
-        blocks = self.rows.start + BLOCK_ROWS * self._order(-(-len(self.rows) // BLOCK_ROWS), 0)
-        windows = np.split(blocks, range(WINDOW_BLOCKS, len(blocks), WINDOW_BLOCKS))
-        ends = np.cumsum([np.minimum(self.rows.stop - starts, BLOCK_ROWS).sum() for starts in windows])
-        held, window, order = -1, Rows(np.empty(0, np.void), []), np.empty(0, np.int64)
+        blocks = np.flatnonzero(self.rows.counts)
+        windows = np.split(blocks[self._order(len(blocks), 0)], range(WINDOW_BLOCKS, len(blocks), WINDOW_BLOCKS))
+        ends = np.cumsum([self.rows.counts[blocks].sum() for blocks in windows])
+        held, window, order = -1, None, np.empty(0, np.int64)
         for index in range(self._served, len(self)):
             start, stop = self._share(index)
-            parts = []
+            records, bags = [], []
             while start < stop:
                 number = int(np.searchsorted(ends, start, side="right"))
-                if number != held:
+                if window is None or number != held:
                     del window
-                    held, window = number, self._read(windows[number])
+                    held, window = number, _Window(self.rows, windows[number], self._build.bags)
                     order = self._order(len(window.records), number + 1)
                 offset = start - (int(ends[number]) - len(order))
-                parts.append(window.take(order[offset : offset + stop - start]))
-                start += len(parts[-1].records)
-            batch = self._build(parts)
+                taken = order[offset : offset + stop - start]
+                records.append(window.records.take(taken))
+                bags.append([window.hashes(taken, bag) for bag in self._build.bags])
+                start += len(taken)
+            joined = records[0] if len(records) == 1 else np.concatenate(records)
+            batch = self._build(joined, [np.concatenate(parts) for parts in zip(*bags, strict=True)])
             self._served = index + 1
             yield _pinned(batch) if self.pin_memory else batch
 
@@ -135,7 +160,7 @@ class Loader:
             "batches": self._served,
             "seed": self.seed,
             "batch_size": self.batch_size,
-            "rows": len(self.rows),
+            "rows": self._count,
         }
 
     def load_state_dict(self, state: dict[str, int | None]) -> None:
@@ -164,13 +189,13 @@ class Loader:
         return 1.0 if size < self.world_size else (stop - start) * self.world_size / size
 
     def _size(self, index: int) -> int:
-        return self.batch_size if index + 1 < len(self) else len(self.rows) - index * self.batch_size
+        return self.batch_size if index + 1 < len(self) else self._count - index * self.batch_size
 
     def _share(self, index: int) -> tuple[int, int]:
         """Where this rank's rows of a batch start and stop, in the epoch's order."""
         start, size = index * self.batch_size, self._size(index)
         if size < self.world_size:
-            # These rows are a step of their own on one rank. The mean of equal gradients is that same step.
+            # Every rank takes all of these few rows, and the mean of their equal results is that of one rank.
             return start, start + size
         return start + size * self.rank // self.world_size, start + size * (self.rank + 1) // self.world_size
 
@@ -179,10 +204,7 @@ class Loader:
             return np.arange(count)
         return np.random.default_rng([self.seed, self._epoch, stream]).permutation(count)
 
-    def _read(self, blocks: NDArray[np.int64]) -> Rows:
-        return self.store.read([range(row, min(row + BLOCK_ROWS, self.rows.stop)) for row in blocks.tolist()])
 
-
-def _pinned(batch: Batch) -> Batch:
-    dense, sparse, labels = batch
-    return Batch(dense.pin_memory(), sparse.pin_memory(), None if labels is None else labels.pin_memory())
+def _pinned(batch: Batch | WeightedBatch) -> Batch | WeightedBatch:
+    parts: list[Any] = [None if part is None else part.pin_memory() for part in batch]
+    return type(batch)(*parts)

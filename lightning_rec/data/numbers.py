@@ -25,8 +25,16 @@ def _tidy(cells: pa.Array) -> pa.Array:
     return pc.replace_substring(cells, "\u2212", "-")
 
 
-def decimal_mark(columns: Iterable[pa.Array], delimiter: str | None) -> str:
-    """The decimal mark that these cells use."""
+def mostly_numbers(cells: pa.Array) -> bool:
+    """Whether nine in ten of the cells that are not missing are numbers, with either mark."""
+    cells = _tidy(cells)
+    cells = cells.filter(pc.invert(pc.is_in(cells, _MISSING)))
+    numbers = pc.match_substring_regex(cells, f"{_pattern('.')}|{_pattern(',')}")
+    return bool(numbers.true_count >= 0.9 * len(cells))
+
+
+def decimal_mark(columns: Iterable[pa.Array], delimiter: str | None) -> str | None:
+    """The decimal mark that these cells use. None if they have none."""
     cells = _tidy(pa.concat_arrays([pa.array([], pa.string()), *(column.unique() for column in columns)]))
     point, comma = (pc.match_substring_regex(cells, _pattern(mark)) for mark in ".,")
     only_point, only_comma = pc.and_not(point, comma).true_count, pc.and_not(comma, point).true_count
@@ -39,16 +47,17 @@ def decimal_mark(columns: Iterable[pa.Array], delimiter: str | None) -> str:
             f"the number {doubtful[0].as_py()!r} has either a decimal mark or a thousands separator. "
             "Say which mark is the decimal one, with --data.decimal=. or --data.decimal=,"
         )
-    return "."
+    return "." if pc.match_substring(cells, ".").true_count else None
 
 
-def parse_numbers(cells: pa.Array, decimal: str) -> NDArray[np.float32]:
-    """Each cell's number: NaN where it is missing, and infinite where it is no number that fits a float."""
-    numbers = np.empty(len(cells), np.float32)
+def parse_numbers(cells: pa.Array, decimal: str) -> NDArray[np.float64]:
+    """Each cell's number: NaN where it is missing, and infinite where it is no number that fits a float32."""
+    numbers = np.empty(len(cells))
     digits = pc.ascii_is_decimal(cells).fill_null(False)  # counts are common, and need no pattern
-    with np.errstate(over="ignore"):
-        numbers[np.asarray(digits)] = cells.filter(digits).cast(pa.float64())
+    numbers[np.asarray(digits)] = cells.filter(digits).cast(pa.float64())
+    if digits.false_count:
         numbers[~np.asarray(digits)] = _plain(cells.filter(pc.invert(digits)), decimal).cast(pa.float64())
+    numbers[np.abs(numbers) > np.finfo(np.float32).max] = np.inf
     return numbers
 
 

@@ -22,8 +22,8 @@ _LISTS = (list, tuple, np.ndarray)
 def encode_rows(encoding: Encoding, rows: Sequence[_Row]) -> Batch:
     """The batch that a file of these rows gives when it is scored, so with no labels.
 
-    A row has a key for each column of the model, and may have its label. A value is text, a number, or None if it
-    is missing. That of a multi-valued column is a list, or text with the model's separator.
+    A row has a key for each column of the model, and may have the training file's others. A value is text, a number,
+    or None if it is missing. That of a multi-valued column is a list, or text with the model's separator.
     """
     if isinstance(rows, Mapping | str) or not len(rows):
         raise DataError("Give a list of one or more rows, each a dict from the name of a column to its value.")
@@ -57,7 +57,10 @@ def _by_column(encoding: Encoding, columns: set[str], row: _Row, index: int) -> 
     named = {column_name(str(key)): value for key, value in row.items()}
     if len(named) < len(row):
         raise DataError(f"Row {index} has keys that differ only in letter case or spaces: {list(row)}. Keep one.")
-    missing, unknown = sorted(columns - set(named)), sorted(set(named) - columns - {encoding.label})
+    missing, unknown = (
+        sorted(columns - set(named)),
+        sorted(set(named) - columns - {*encoding.labels, *encoding.left_out}),
+    )
     if missing or unknown:
         faults = [f"lacks the keys {missing}"] * bool(missing) + [f"has the unknown keys {unknown}"] * bool(unknown)
         raise DataError(
@@ -94,7 +97,10 @@ def _numbers(encoding: Encoding, rows: Sequence[_Row]) -> NDArray[np.float32]:
             else:
                 texts[place] = _text(value, names[place % len(names)], place // len(names))
     if texts:
-        numbers[list(texts)] = parse_numbers(pa.array(texts.values(), pa.string()), ".")
+        decimal = (encoding.reading or {}).get("decimal", ".")
+        numbers[list(texts)] = parse_numbers(pa.array(texts.values(), pa.string()), decimal)
+    # A column that is categorical too may hold any text.
+    numbers[np.isinf(numbers) & np.array([name in encoding.categorical for name in names] * len(rows), bool)] = np.nan
     if (faulty := np.isinf(numbers)).any():
         index, column = divmod(place := int(faulty.argmax()), len(names))
         raise DataError(

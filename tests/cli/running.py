@@ -18,12 +18,12 @@ from lightning_rec.cli import main
 
 CONFIGS = Path(__file__).parents[2] / "configs"
 COMMAND = str(Path(sys.executable).with_name("lightning-rec"))
-QUIET = ["--trainer.enable_progress_bar=false", "--trainer.accelerator=cpu"]
+QUIET = ["--trainer.enable_progress_bar=false", "--trainer.enable_model_summary=false", "--trainer.accelerator=cpu"]
 
 
 def results(output):
     """What fit prints when it ends."""
-    found = dict(re.findall(r"^(\w+_loss|\w+_auc|checkpoint): (.+)$", output, re.MULTILINE))
+    found = dict(re.findall(r"^(train_loss|val_\S+|checkpoint): (.+)$", output, re.MULTILINE))
     return {name: value if name == "checkpoint" else float(value) for name, value in found.items()}
 
 
@@ -69,10 +69,10 @@ def process(*argv, **environment):
     return started.returncode, output
 
 
-def write_clicks(path, rows=1000):
-    """Even users click far more than odd ones."""
-    draw = random.Random(0)
-    users = [draw.randrange(30) for _ in range(rows)]
+def write_clicks(path, rows=1000, day=0):
+    """Even users click far more than odd ones. Each day brings new users."""
+    draw = random.Random(day)
+    users = [draw.randrange(30 + 10 * day) for _ in range(rows)]
     lines = [f"{u},i{draw.randrange(9)},{int(draw.random() < (0.15 if u % 2 else 0.85))}\n" for u in users]
     Path(path).write_text("user,item,clicked\n" + "".join(lines))
     return Path(path).resolve()
@@ -87,3 +87,8 @@ def write_criteo(path, rows=3000):
             ids = [draw.choice(["", "68fd1e64", "05db9164", "12e45678"]) for _ in range(26)]
             print(int(counts[0] < 25), *counts, *ids, sep="\t", file=file)
     return Path(path).resolve()
+
+
+def export(checkpoint):
+    with mock.patch("sys.argv", ["lightning-rec", "export", "--ckpt_path", str(checkpoint)]):
+        main()

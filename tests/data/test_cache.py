@@ -84,3 +84,22 @@ def test_runs_that_start_together_encode_the_file_once(log, tmp_path):
         first, *others = threads.map(lambda path: ids(loader(path)), [log(3000)] * 4)
     assert others == [first] * 3
     assert len(entries(tmp_path)) == 1
+
+
+def test_the_least_recently_used_entries_leave_a_full_cache(log, tmp_path):
+    first, second, third = (log(100, f"{name}.csv") for name in "abc")
+    kept, dropped = (loader(path).rows.encoded.folder for path in (first, second))
+    os.utime(dropped / "lock", (0, 0))
+    size = sum(file.stat().st_size for file in kept.iterdir())
+    newest = loader(third, cache_gb=2 * size / 1e9).rows.encoded.folder
+    assert entries(tmp_path) == sorted([kept, newest])
+    assert ids(loader(second, cache_gb=0)) == ids(loader(first))
+
+
+def test_a_run_reads_a_growing_log_as_it_was_at_the_start(log):
+    data = TabularData(log(50), "clicked")
+    data.setup("fit")
+    log(100)
+    assert len(data.val_dataloader().rows) == 10
+    data.teardown("fit")
+    assert len(data.val_dataloader().rows) == 20

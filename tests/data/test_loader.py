@@ -6,13 +6,14 @@ import pytest
 import torch
 
 from lightning_rec.data import DataError, TabularData, loader
+from lightning_rec.data.encoded import split
 from lightning_rec.data.encoding import Encoding
 
 
 @pytest.fixture
 def numbered(write, monkeypatch):
     """Makes data whose rows can be told apart, and that spans many blocks and windows."""
-    monkeypatch.setattr(loader, "BLOCK_ROWS", 16)
+    monkeypatch.setattr(split, "BLOCK_ROWS", 16)
     monkeypatch.setattr(loader, "WINDOW_BLOCKS", 4)
 
     def make(count, **options):
@@ -95,14 +96,52 @@ def test_a_position_within_an_epoch_refuses_another_batch_size(numbered):
     assert len(rows(*other)) == 400
 
 
-def test_too_few_rows_for_the_ranks_are_refused(numbered):
-    with pytest.raises(DataError, match="2 rows cannot be split among 3 ranks"):
-        replace(numbered(10).val_dataloader(), world_size=3)
+def test_rows_too_few_to_split_go_to_every_rank(numbered):
+    data = numbered(10, batch_size=7)
+    for alone, last in ((data.val_dataloader(), 0), (data.train_dataloader(), 1)):
+        for rank in range(3):
+            shared = replace(alone, rank=rank, world_size=3)
+            assert rows(list(shared)[last]) == rows(list(alone)[last])
+            assert shared.loss_weight(last) == 1
+
+
+def test_bags_too_long_to_hold_a_window_of_give_the_same_batches(numbered, monkeypatch):
+    train = numbered(500, batch_size=30).train_dataloader()
+    held = rows(*train)
+    monkeypatch.setattr(loader, "WINDOW_BAG_BYTES", 0)
+    assert rows(*train) == held
+
+
+@pytest.mark.parametrize(
+    "spell",
+    [str, lambda day: f"2024-01-{day + 1:02}", lambda day: f"2024-01-{day + 1:02}T{day % 2 + 9:02}:00:00+01:00"],
+)
+def test_the_latest_rows_validate_by_a_time_column(write, monkeypatch, spell):
+    monkeypatch.setattr(split, "BLOCK_ROWS", 16)
+    monkeypatch.setattr(loader, "WINDOW_BLOCKS", 2)
+    days = [n * 7 % 20 if n < 160 else n % 3 for n in range(200)]  # some blocks have no row that validates
+    path = write("n,user,day,y\n" + "".join(f"{n},u{n},{spell(day)},{n % 2}\n" for n, day in enumerate(days)))
+    data = TabularData(path, "y", "n", time="day", batch_size=7)
+    assert data.encoding.sparse_keys == ["user"]
+    everything = rows(*data.test_dataloader())
+    assert rows(*data.val_dataloader()) == [row for row, day in zip(everything, days, strict=True) if day >= 15]
+    assert sorted(rows(*data.train_dataloader())) == [r for r, day in zip(everything, days, strict=True) if day < 15]
+
+
+def test_labels_weights_and_groups_stay_with_their_rows(write):
+    text = "".join(f"{n},u{n % 5},{n % 2},{'yes' if n % 3 else 'no'},{n / 2}\n" for n in range(50))
+    data = TabularData(write("n,user,a,b,w\n" + text), ["b", "a"], "n", weight="w", group="user", val_fraction=0)
+    [(dense, sparse, labels, weights, groups)] = data.train_dataloader()
+    places = dense[:, 0].argsort().argsort()
+    assert labels.tolist() == [[n % 3 > 0, n % 2] for n in places.tolist()]
+    assert torch.equal(weights, places / 2)
+    assert torch.equal(groups[:, None] == groups, places[:, None] % 5 == places % 5)
+    assert sparse.keys() == ["user"]
 
 
 def test_an_epoch_holds_only_a_window_of_the_file(numbered, monkeypatch):
-    monkeypatch.setattr(loader, "BLOCK_ROWS", 256)
-    train = numbered(100_000, val_fraction=0).train_dataloader()
+    monkeypatch.setattr(split, "BLOCK_ROWS", 128)
+    train = numbered(50_000, val_fraction=0).train_dataloader()
     next(iter(train))
     tracemalloc.start()
     try:
@@ -110,8 +149,8 @@ def test_an_epoch_holds_only_a_window_of_the_file(numbered, monkeypatch):
         _, peak = tracemalloc.get_traced_memory()
     finally:
         tracemalloc.stop()
-    assert served == 100_000
-    assert peak < (train.store.folder / "records").stat().st_size / 8
+    assert served == 50_000
+    assert peak < (train.rows.encoded.folder / "records").stat().st_size / 8
 
 
 def test_an_encoding_of_another_version_is_refused(numbered):

@@ -1,5 +1,11 @@
+import bz2
+import csv
+import gc
 import gzip
+import io
+import lzma
 import math
+import shutil
 
 import pyarrow as pa
 import pyarrow.parquet as pq
@@ -7,8 +13,11 @@ import pytest
 import torch
 
 from lightning_rec.data import DataError, TabularData
-from lightning_rec.data.files import reader
+from lightning_rec.data.encoding import Encoding
+from lightning_rec.data.files import parquet, text
+from lightning_rec.data.files.reader import connect, open_file
 from lightning_rec.data.hashing import hash_cells
+from lightning_rec.data.options import Dialect, Roles
 
 CLEAN = """user,city,price,tags,clicked
 7,Orléans,1234.5,a|b,1
@@ -68,7 +77,15 @@ SAVED_OTHERWISE = {
     "missing as text": CLEAN.replace("7,,,", "7,,N/A,"),
     "labels as words": CLEAN.replace(",1\n", ",Yes\n").replace(",0\n", ",no\n"),
     "labels as signs": CLEAN.replace(",1\n", ",1.0\n").replace(",0\n", ",-1\n"),
+    "trailing separator below the header": lines(lambda line: line + "," * (not line.startswith("user"))),
+    "trailing separator in the header": CLEAN.replace("clicked", "clicked,"),
+    "carriage returns": CLEAN.replace("\n", "\r"),
     "gzip": gzip.compress(CLEAN.encode()),
+    "gzip in two members": gzip.compress(CLEAN.encode()[:50]) + gzip.compress(CLEAN.encode()[50:]),
+    "bzip2": bz2.compress(CLEAN.encode()),
+    "xz": lzma.compress(CLEAN.encode()),
+    "zstd": pa.compress(CLEAN.encode(), "zstd", asbytes=True),
+    "lz4": pa.compress(CLEAN.encode(), "lz4", asbytes=True),
 }
 
 
@@ -87,6 +104,9 @@ def test_a_file_saved_another_way_reads_the_same(write, change):
         (CLEAN.replace("|", " "), {"value_separator": " "}),
         (CLEAN.encode("latin-1"), {"charset": "latin-1"}),
         (CLEAN.encode("utf-16"), {"charset": "utf-16"}),
+        (("\ufeff" + CLEAN).encode("utf-16-be"), {"charset": "utf-16"}),
+        (lines(lambda line: line + ",\u20ac").encode("cp1252"), {"charset": "latin-1", "ignored": "\u20ac"}),
+        (lines(lambda line: line + r',"5\" wide"').replace(r'"5\" wide"', "x", 1), {"escape": "\\", "ignored": "x"}),
         (lines(lambda line: line + ",note"), {"ignored": ["Note"]}),
     ],
 )
@@ -126,12 +146,13 @@ def test_a_quoted_cell_may_hold_the_delimiter_a_quote_and_a_line_break(write):
 
 def test_chunks_join_up(write, monkeypatch):
     rows = "".join(f"{n},c{n % 7},{n}.5,{'|'.join('xyz'[: n % 4])},{n // 3000 % 2}\n" for n in range(7000))
-    text = CLEAN.splitlines()[0] + "\n" + rows
-    whole = contents(write(text), batch_size=7000)
-    monkeypatch.setattr(reader, "CHUNK_CELLS", 6 * 2048)
-    assert contents(write(text, "again.csv"), batch_size=7000) == whole
+    saved = CLEAN.splitlines()[0] + "\n" + rows
+    whole = contents(write(saved), batch_size=7000)
+    monkeypatch.setattr(text, "_TOP_CHARACTERS", 1000)
+    monkeypatch.setattr(text, "BLOCK_CHARACTERS", 50_000)
+    assert contents(write(saved, "again.csv"), batch_size=7000) == whole
     with pytest.raises(DataError, match="row 7,001 holds 'x'"):
-        contents(write(text + "1,c,x,,1\n"))
+        contents(write(saved + "1,c,x,,1\n"))
 
 
 @pytest.mark.parametrize(
@@ -152,7 +173,22 @@ def test_chunks_join_up(write, monkeypatch):
         (CLEAN.replace("0.25", "#DIV/0!"), {}, "'price' in data row 2 holds '#DIV/0!'"),
         (CLEAN.replace("0.25", "1e99"), {}, "not a finite number"),
         (SEMICOLONS.replace("1234.5", "1.234").replace("0.25", "2"), {}, "'1.234'.*--data.decimal"),
-        (CLEAN.replace("New York", "York, New"), {}, "extra cell.*--data.delimiter"),
+        (CLEAN.replace("New York", "York, New"), {}, "data row 2 has more cells"),
+        (CLEAN.replace("New York", "York,,New"), {}, "data row 2.*more cells"),
+        (CLEAN.replace("b,0\n", "b,0,\n"), {}, "data row 3 has more cells"),
+        (CLEAN.replace("New", '"New').replace("Lima", 'Lima"'), {}, "quote in data row 2.*--data.quote"),
+        (CLEAN.replace("New York", r'"New \" York"'), {}, "quote.*--data.escape"),
+        (CLEAN.replace("b,1\n", 'b,"1\n'), {}, "quote"),
+        (CLEAN[:-2] + '"1', {}, "quote in data row 4 is never closed"),
+        ("7,Lima\n" + CLEAN.split("\n", 1)[1], {"columns": "user,city,price,tags,clicked"}, "row 1 has fewer"),
+        (CLEAN, {"weight": "city"}, "weight column 'city' in data row 1 holds 'Orl"),
+        (CLEAN.replace("Orléans", "01/02/24"), {"time": "city", "val_fraction": 0.5}, "row 1 holds '01/02/24'"),
+        (CLEAN, {"time": "city"}, "--data.time picks the rows"),
+        (CLEAN, {"charset": "klingon"}, "--data.charset is 'klingon'"),
+        (gzip.compress(CLEAN.encode(), 0).replace(b"Lima", b"Lime"), {}, "damaged.*CRC"),
+        (bz2.compress(CLEAN.encode())[:-5], {}, "damaged"),
+        (pa.compress(CLEAN.encode(), "zstd", asbytes=True)[:-5], {}, "damaged"),
+        ('{"user": 7, "clicked": 1}\n', {}, "it is JSON"),
         (CLEAN.replace("New York", "York, New"), {"delimiter": ","}, "data row 2 has more cells"),
         (CLEAN + "8,Li", {}, "data row 5 has fewer cells"),
         (CLEAN.replace("New", '"New'), {}, "quote"),
@@ -196,6 +232,7 @@ def test_a_file_is_encoded_once_and_again_when_it_changes(write, tmp_path):
     assert [file.stat().st_mtime_ns for file in tmp_path.glob("cache/**/records")] == [written]
 
     del data
+    gc.collect()
     write(CLEAN.replace("Lima", "Cusco"))
     assert contents(path) != before
     assert len(list(tmp_path.glob("cache/**/records"))) == 1
@@ -224,3 +261,85 @@ def test_labels_that_the_model_does_not_know_are_refused(write):
     other = write(CLEAN.replace(",1\n", ",2\n"), "other.csv")
     with pytest.raises(DataError, match=r"holds '2', but the model's classes are \['0', '1'\]"):
         TabularData(write(CLEAN), **ROLES, val_path=other).val_dataloader()
+
+
+@pytest.mark.parametrize("size", [1, 30, 200])
+def test_cells_of_several_lines_may_span_blocks(write, tmp_path, monkeypatch, size):
+    cities = ['"\n\n', "a\nb", 'x"', "\n", "plain", '""\n,"', "end of the block"]
+    table = {name: (cells * 2)[:7] for name, cells in COLUMNS.items()} | {"city": cities, "tags": ["a"] * 7}
+    pq.write_table(pa.table(table), tmp_path / "rows.parquet")
+    saved = io.StringIO()
+    csv.writer(saved).writerows([table, *zip(*table.values(), strict=True)])
+    monkeypatch.setattr(text, "_TOP_CHARACTERS", 10)
+    monkeypatch.setattr(text, "BLOCK_CHARACTERS", size)
+    assert contents(write(saved.getvalue())) == contents(tmp_path / "rows.parquet")
+
+
+def test_a_chunk_is_bounded_in_bytes_however_long_the_rows(write, tmp_path, monkeypatch):
+    monkeypatch.setattr(text, "_TOP_CHARACTERS", 10)
+    monkeypatch.setattr(text, "BLOCK_CHARACTERS", 100_000)
+    monkeypatch.setattr(parquet, "CHUNK_BYTES", 100_000)
+    pages = ["x" * 5000] * 200  # which Parquet's dictionary makes look small
+    pq.write_table(pa.table({"page": pages}), tmp_path / "rows.parquet")
+    for path in (tmp_path / "rows.parquet", write("\n".join(["page", *pages]))):
+        with connect() as database, open_file(path, Dialect(), Roles(("page",)), database, tmp_path / "x") as file:
+            sizes = [len(chunk["page"]) for chunk in file.chunks(["page"])]
+        assert (sum(sizes), max(sizes) < 30) == (200, True)
+
+
+def test_a_row_past_the_limit_is_refused(write, monkeypatch):
+    monkeypatch.setattr(text, "_TOP_CHARACTERS", 10)
+    monkeypatch.setattr(text, "BLOCK_CHARACTERS", 10)
+    monkeypatch.setattr(text, "MAX_ROW_CHARACTERS", 100)
+    with pytest.raises(DataError, match="row of over 100 characters"):
+        contents(write(CLEAN.replace("Lima", "x" * 200)))
+
+
+@pytest.mark.parametrize("content", ["user,item\nu1,a\n,\n\nu2,b\n", "user\nu1\n\nu2\n"])
+def test_a_row_of_empty_cells_is_scored(write, content):
+    data = TabularData(write(content))
+    data.encoding = Encoding("y", ["0", "1"], {}, {"user": 4096}, {}, "|")
+    [batch] = data.predict_dataloader()
+    assert batch.sparse.values().tolist() == (hash_cells(pa.array(["u1", "", "u2"])) % 4096).tolist()
+
+
+def test_a_folder_or_a_pattern_reads_as_its_files_joined(write, tmp_path):
+    header, *rows = CLEAN.splitlines(keepends=True)
+    write(header + rows[0], "logs/day2.csv")
+    write(gzip.compress((header + rows[1]).replace(",", "\t").encode()), "logs/day10.tsv.gz")
+    for name, content in {"day1.csv": header, "day11.csv": "", "_SUCCESS": "done", ".day2.csv.crc": "x"}.items():
+        write(content, f"logs/{name}")
+    (tmp_path / "logs/day12").mkdir()
+    pq.write_table(pa.table(dict(reversed(COLUMNS.items())))[2:], tmp_path / "logs/day12/part-0.parquet")
+    for path in ("logs", "logs/day*"):
+        assert contents(tmp_path / path, cache_dir=tmp_path / "logs/cache") == contents(write(CLEAN))
+    shutil.rmtree(tmp_path / "logs/cache")
+    write(header + "1,x\n", "logs/day13.csv")
+    with pytest.raises(DataError, match=r"day13\.csv: data row 1 has fewer"):
+        contents(tmp_path / "logs")
+
+
+def test_a_backslash_and_brackets_name_just_that_file(write):
+    write(CLEAN.replace("305", "306"), "day/[1].csv")
+    assert contents(write(CLEAN, "day\\[1].csv")) == contents(write(CLEAN))
+
+
+def test_lists_of_one_length_do_not_hide_the_delimiter(write):
+    path = write("".join(f"{n % 2},u{n},a|b|c|d|e\n" for n in range(9)))
+    assert contents(path, label="column0", numeric=None, multi_valued="column2")[3] == [1] * 9 + [5] * 9
+
+
+def test_parquet_binary_strings_are_text(write, tmp_path):
+    cities = [city and city.encode() for city in COLUMNS["city"]]
+    pq.write_table(pa.table(COLUMNS | {"city": cities}), tmp_path / "rows.parquet")
+    assert contents(tmp_path / "rows.parquet") == contents(write(CLEAN))
+
+
+def test_parquet_with_a_name_twice_or_a_damaged_page_is_refused(write, tmp_path):
+    path, table = tmp_path / "rows.parquet", pa.table(COLUMNS)
+    pq.write_table(table.append_column("Clicked", table["clicked"]), path)
+    with pytest.raises(DataError, match="2 columns are called 'clicked'"):
+        contents(path)
+    pq.write_table(table, path, compression="none", write_page_checksum=True)
+    with pytest.raises(DataError, match=r"damaged.*checksum"):
+        contents(write(path.read_bytes().replace(b"New York", b"New Cork")))

@@ -1,10 +1,12 @@
+import os
+
 import lightning as L
 import pytest
 import torch
 from lightning.pytorch.plugins.environments import LightningEnvironment
 from torchmetrics import MeanMetric
 
-from lightning_rec.data import TabularData
+from lightning_rec.data import DataError, TabularData
 from lightning_rec.ranker import Ranker
 from tests.support import ranks
 
@@ -67,3 +69,11 @@ def test_two_ranks_give_the_result_of_one(write, make_model, strategy, rows, bat
     assert "val_loss" in alone
     for result in ranks.run(validated, path, make_model, strategy, 2, batch_size, accumulate):
         assert result == pytest.approx(alone, rel=1e-5)
+
+
+def test_ranks_that_read_different_files_are_stopped(write):
+    def fit(paths):
+        with pytest.raises(DataError, match=r"different files, with \[4, 5\] rows"):
+            validated(paths[int(os.environ["LOCAL_RANK"])], Biases, "ddp", 2, 8, 1)
+
+    ranks.run(fit, [write("clicked,user\n" + "0,a\n" * n + "1,b\n", f"{n}.csv") for n in (3, 4)])

@@ -1,57 +1,117 @@
-"""Fits an encoding to the rows that train."""
+"""Fits an encoding to the rows that train, and says what it assumed about each column."""
+
+from dataclasses import dataclass
 
 import numpy as np
+from numpy.typing import NDArray
 
-from lightning_rec.data.encoded.records import EncodedRows
+from lightning_rec.data.encoded.split import Selection
 from lightning_rec.data.encoding import Encoding, squash
 from lightning_rec.data.errors import DataError
-from lightning_rec.data.options import Roles
+from lightning_rec.data.options import Dialect, Roles
 
-_ROWS_PER_VALUE = 16  # about 6% of the values then share a row
+_ROWS_PER_VALUE, _MOST_ROWS_PER_VALUE = 16, 64  # about 6% of the values then share a row, or 1.5%
 _MIN_TABLE_ROWS = 4096
-_SAMPLE_RUNS, _SAMPLE_RUN_ROWS = 128, 1024
+_SAMPLE_BLOCKS = 128
+_PIECES = 16
+_TREND_DEVIATIONS, _MOST_DRIFT = 3, 0.5
 _NEGATIVE_POSITIVE = [("false", "true"), ("f", "t"), ("no", "yes"), ("n", "y"), ("negative", "positive")]
 
 
-def infer_encoding(
-    store: EncodedRows, roles: Roles, training_rows: int, positive: str | None, max_table_rows: int
-) -> Encoding:
-    """Size the tables for the values in a file, and scale its numbers by a sample of the training rows."""
-    contents = store.contents
-    assert roles.label is not None
-    step = max(_SAMPLE_RUN_ROWS, training_rows // _SAMPLE_RUNS)
-    runs = [range(row, min(row + _SAMPLE_RUN_ROWS, training_rows)) for row in range(0, training_rows, step)]
-    sample = squash(store.read(runs).records["numbers"]).astype(np.float64)
-    numeric = {}
-    for name, column in zip(contents.numeric, sample.T, strict=True):
+@dataclass(frozen=True)
+class TableSizes:
+    """``TabularData`` documents the fields."""
+
+    max_table_rows: int
+    table_budget: int
+
+    def rows(self, distinct: dict[str, int]) -> dict[str, int]:
+        per_value = min(max(self.table_budget // sum(distinct.values()), _ROWS_PER_VALUE), _MOST_ROWS_PER_VALUE)
+        return {name: min(max(per_value * n, _MIN_TABLE_ROWS), self.max_table_rows) for name, n in distinct.items()}
+
+
+def fit_encoding(rows: Selection, roles: Roles, dialect: Dialect, positive: str | None, sizes: TableSizes) -> Encoding:
+    """Size the tables for the values in the files, and scale the numbers by a sample of the training rows."""
+    contents = rows.encoded.contents
+    sample = rows.sample(_SAMPLE_BLOCKS)
+    classes = _classes(contents.labels, positive)
+    labels = np.stack(
+        [sample["labels"][:, n] == [*contents.labels[name]].index(classes[name][1]) for n, name in enumerate(classes)]
+    )
+    weights = sample["weight"][:, 0].astype(np.float64) if roles.weight else np.ones(len(sample))
+    if not weights.any():
+        raise DataError(f"The weights in column {roles.weight!r} are all 0. Give another --data.weight.")
+    mean_weight = float(weights.mean())
+
+    numeric, knots, reals = {}, {}, set(contents.fractions) & set(contents.numeric) - set(contents.texts)
+    for name, column in zip(contents.numeric, squash(sample["numbers"]).astype(np.float64).T, strict=True):
         known = column[~np.isnan(column)]
         varies = len(known) and known.min() < known.max()
-        numeric[name] = [float(known.mean()) if len(known) else 0.0, float(known.std()) if varies else 1.0]
+        mean, deviation = float(known.mean()) if len(known) else 0.0, float(known.std()) if varies else 1.0
+        scaled = np.nan_to_num((column - mean) / deviation)
+        if name in roles.numeric or name in reals or (name not in contents.texts and _is_a_quantity(scaled, labels)):
+            numeric[name], knots[name] = [mean, deviation], _knots(scaled)
 
-    def tables(names: list[str]) -> dict[str, int]:
-        # A column with no values at all, such as a trailing separator makes, needs no table.
-        counts = {name: contents.distinct[name] for name in names if contents.distinct[name]}
-        return {name: min(max(_ROWS_PER_VALUE * n, _MIN_TABLE_ROWS), max_table_rows) for name, n in counts.items()}
-
-    classes = _classes(roles.label, contents.labels, positive)
-    categorical, multi_valued = tables(contents.categorical), tables(contents.multi_valued)
-    if not (categorical or multi_valued):
+    # A column with no values at all, such as a trailing separator makes, needs no table.
+    distinct = {name: count for name, count in contents.distinct.items() if count and name not in reals}
+    if not distinct:
         raise DataError(
-            "No column is left to embed. At least one with values must be categorical or multi-valued: "
-            "take it out of --data.numeric or --data.ignored."
+            "No column is left to embed. At least one with values must be categorical or multi-valued: name one in "
+            "--data.categorical, or take it out of --data.numeric or --data.ignored."
         )
-    return Encoding(roles.label, classes, numeric, categorical, multi_valued, roles.value_separator)
+    tables = sizes.rows(distinct)
+    label, *more = classes
+    return Encoding(
+        label,
+        classes[label],
+        numeric,
+        {name: tables[name] for name in contents.categorical if name in tables},
+        {name: tables[name] for name in contents.multi_valued if name in tables},
+        roles.value_separator,
+        more_labels=[[name, *classes[name]] for name in more],
+        knots=knots,
+        positive_rates=((labels @ weights / mean_weight + 0.5) / (len(sample) + 1)).tolist(),
+        mean_weight=mean_weight,
+        training_rows=len(rows),
+        distinct_values=sum(distinct.values()),
+        reading=dialect.given() | ({"decimal": contents.decimal} if contents.decimal else {}),
+        left_out=sorted({*roles.named, *contents.distinct, *contents.unfit} - {*classes, *numeric, *tables}),
+    )
 
 
-def _classes(label: str, counts: dict[str, int], positive: str | None) -> list[str]:
+def _is_a_quantity(scaled: NDArray[np.float64], labels: NDArray[np.bool_]) -> bool:
+    """Whether the size of these whole numbers tells of a label, as that of a count or an age does.
+
+    Numbers that grow along the file, such as times and serial numbers, do not count: later rows lie outside of them.
+    """
+    if len(np.unique(scaled)) <= 2:
+        return False
+    with np.errstate(invalid="ignore", divide="ignore"):
+        drift, *trends = np.abs(np.nan_to_num(np.corrcoef([scaled, np.arange(len(scaled)), *labels])[0, 1:]))
+    return bool(drift < _MOST_DRIFT and max(trends) * np.sqrt(len(scaled)) > _TREND_DEVIATIONS)
+
+
+def _knots(scaled: NDArray[np.float64]) -> list[float]:
+    """Quantiles, for which a value that fills the column, as 0 often does, counts as half a piece."""
+    values, counts = np.unique(scaled.round(4), return_counts=True)
+    shares = np.minimum(counts, len(scaled) / _PIECES / 2).cumsum()
+    return [float(knot) for knot in np.unique(values[np.searchsorted(shares, np.linspace(0, shares[-1], _PIECES + 1))])]
+
+
+def _classes(labels: dict[str, dict[str, int]], positive: str | None) -> dict[str, list[str]]:
+    chosen = None if positive is None else positive.strip().casefold()
+    if chosen is not None and not any(chosen in counts for counts in labels.values()):
+        held = ", and ".join(f"label column {name!r} holds {sorted(counts)}" for name, counts in labels.items())
+        raise DataError(f"--data.positive is {positive!r}, but {held}.")
+    return {name: _negative_positive(name, counts, chosen) for name, counts in labels.items()}
+
+
+def _negative_positive(label: str, counts: dict[str, int], positive: str | None) -> list[str]:
     values = sorted(counts)
     if len(values) < 2:
         raise DataError(f"The label is not binary: column {label!r} holds {values[0]!r} in every row.")
-    if positive is not None:
-        chosen = positive.strip().casefold()
-        if chosen not in values:
-            raise DataError(f"--data.positive is {positive!r}, but label column {label!r} holds {values}.")
-        return sorted(values, key=lambda value: value == chosen)
+    if positive in values:
+        return sorted(values, key=lambda value: value == positive)
     if tuple(values) in _NEGATIVE_POSITIVE:
         return values
     try:

@@ -1,9 +1,10 @@
 """A file's rows, encoded once and kept on disk, so that any of them can be read at the speed of a copy.
 
-A store is a folder. ``records`` has a fixed-size record for each row, ``bag<N>`` the hashes of a multi-valued
-column, and ``contents.json`` says what they hold. Nothing in it depends on the split or on table sizes.
+``records`` has a fixed-size record for each row, and ``bag<N>`` the hashes of a multi-valued column. Nothing in them
+depends on the split or on table sizes.
 """
 
+import os
 import re
 from collections.abc import Sequence
 from dataclasses import dataclass, field
@@ -26,49 +27,54 @@ def bag_file(position: int) -> str:
 
 @dataclass
 class Contents:
-    """The columns of a store, and what the pass over the file counted."""
+    """The columns of the records, and what the pass over the files found."""
 
-    label: str | None
+    labels: dict[str, dict[str, int]]  # the rows of each value; a record holds its place here
     numeric: list[str]
     categorical: list[str]
     multi_valued: list[str]
+    beside: list[str | None]  # the columns of weights, times and groups
+    columns: list[str] = field(default_factory=list)  # all that the files have
     rows: int = 0
-    labels: dict[str, int] = field(default_factory=dict)  # rows for each value; a record holds its place here
-    distinct: dict[str, int] = field(default_factory=dict)
+    blank_rows: int = 0
+    title_rows: int = 0
+    fingerprint: str = ""  # of the files' bytes, whatever their paths
     decimal: str | None = None
+    distinct: dict[str, int] = field(default_factory=dict)
+    # Columns that are kept both as hashes and as numbers, with an example of each kind of cell that they hold.
+    fractions: dict[str, str] = field(default_factory=dict)
+    texts: dict[str, str] = field(default_factory=dict)
+    rounded: list[str] = field(default_factory=list)
+    unfit: dict[str, str] = field(default_factory=dict)
 
     def covers(self, roles: Roles) -> bool:
-        """Whether the store has every column that ``roles`` names, in that role."""
+        """Whether these are the rows that ``roles`` would give, with every column in its role."""
+        beside = zip((roles.weight, roles.time, roles.group), self.beside, strict=True)
         return (
-            roles.categorical is not None
-            and roles.label in (None, self.label)
-            and set(roles.numeric) <= set(self.numeric)
+            roles.closed
+            and (roles.labels == tuple(self.labels) if roles.labels else not self.blank_rows)
+            and set(roles.numeric) <= set(self.numeric) - (set(self.texts) - set(roles.categorical))
             and set(roles.categorical) <= set(self.categorical)
             and set(roles.multi_valued) <= set(self.multi_valued)
+            and all(wanted in (None, held) for wanted, held in beside)
         )
 
     @property
     def record(self) -> np.dtype[np.void]:
+        weights, times, groups = (int(name is not None) for name in self.beside)
         return np.dtype(
             [
                 ("bag_starts", "<i8", (len(self.multi_valued),)),
+                ("time", "<f8", (times,)),
+                ("group", "<i8", (groups,)),
                 ("bag_lengths", "<i4", (len(self.multi_valued),)),
                 ("numbers", "<f4", (len(self.numeric),)),
                 ("hashes", "<u4", (len(self.categorical),)),
-                ("label", "<u4"),
-            ]
+                ("weight", "<f4", (weights,)),
+                ("labels", "u1", (len(self.labels),)),
+            ],
+            align=True,
         )
-
-
-@dataclass
-class Rows:
-    """Rows in memory. The records' ``bag_starts`` point into ``bags``."""
-
-    records: NDArray[np.void]
-    bags: list[NDArray[np.uint32]]
-
-    def take(self, rows: NDArray[np.int64]) -> "Rows":
-        return Rows(self.records.take(rows), self.bags)
 
 
 @dataclass(frozen=True)
@@ -77,24 +83,22 @@ class EncodedRows:
     contents: Contents
     lease: object  # keeps the folder from being removed
 
-    def read(self, ranges: Sequence[range]) -> Rows:
-        """These runs of rows, joined. Plain reads, since mapped pages would count as the process's memory."""
+    def read(self, ranges: Sequence[range]) -> NDArray[np.void]:
+        """The records of these runs of rows. Plain reads, since mapped pages would count as the process's memory."""
         records = np.empty(sum(map(len, ranges)), self.contents.record)
-        parts = np.split(records, np.cumsum([len(rows) for rows in ranges[:-1]], dtype=np.int64))
-        self._fill(RECORDS, [rows.start for rows in ranges], parts)
-        bags = []
-        for position in range(len(self.contents.multi_valued)):
-            starts = [int(part["bag_starts"][0, position]) for part in parts]
-            lengths = records["bag_lengths"][:, position]
-            sizes = [part["bag_lengths"][:, position].sum() for part in parts]
-            bags.append(np.empty(lengths.sum(), "<u4"))
-            self._fill(bag_file(position), starts, np.split(bags[-1], np.cumsum(sizes)[:-1]))
-            records["bag_starts"][:, position] = np.cumsum(lengths) - lengths
-        return Rows(records, bags)
+        self._fill(RECORDS, [rows.start for rows in ranges], [len(rows) for rows in ranges], records)
+        return records
 
-    def _fill(self, name: str, starts: Sequence[int], parts: Sequence[NDArray[np.generic]]) -> None:
-        with (self.folder / name).open("rb") as file:
-            for start, part in zip(starts, parts, strict=True):
-                file.seek(start * part.itemsize)
-                if file.readinto(part.view(np.uint8).data) != part.nbytes:
-                    raise DataError(f"The cache in {self.folder} is cut short. Delete that folder.")
+    def read_bags(self, position: int, starts: Sequence[int], lengths: Sequence[int]) -> NDArray[np.uint32]:
+        """These runs of a multi-valued column's hashes, joined."""
+        hashes = np.empty(sum(lengths), np.uint32)
+        self._fill(bag_file(position), starts, lengths, hashes)
+        return hashes
+
+    def _fill(self, name: str, starts: Sequence[int], lengths: Sequence[int], array: NDArray[np.generic]) -> None:
+        size, rest = array.itemsize, array.view(np.uint8).data
+        with (self.folder / name).open("rb", buffering=0) as file:
+            for start, length in zip(starts, lengths, strict=True):
+                if length and os.preadv(file.fileno(), [rest[: length * size]], start * size) != length * size:
+                    raise DataError(f"The cache in {self.folder} was cut short while in use. Start the run again.")
+                rest = rest[length * size :]

@@ -5,6 +5,7 @@ import os
 import re
 import zlib
 from dataclasses import dataclass
+from fnmatch import fnmatchcase
 from pathlib import Path
 from typing import BinaryIO
 
@@ -42,6 +43,16 @@ class Listing:
             status = file.stat()
             states.append((str(file.resolve()), status.st_size, status.st_mtime_ns, status.st_ctime_ns))
         return cls(str(path), tuple(files), tuple(states))
+
+
+def would_list(path: Path, file: Path) -> bool:
+    """Whether ``file``, once it exists, is among those that ``path`` names."""
+    places = [file.resolve(), *file.resolve().parents]
+    if path.exists():
+        return path.resolve() in places
+    pattern = path.resolve()
+    depth_fits = (place for place in places if "**" in pattern.parts or len(place.parts) == len(pattern.parts))
+    return any(fnmatchcase(str(place), str(pattern).replace("**/", "*")) for place in depth_fits)
 
 
 def _is_aside(name: str) -> bool:

@@ -8,7 +8,7 @@ import numpy as np
 from lightning_rec._common.files import replacing
 from lightning_rec.data.options import Roles
 
-ROLES = Roles("clicked", numeric=("position", "price"), multi_valued=("tags",))
+ROLES = Roles(("clicked",), numeric=("position", "price"), multi_valued=("tags",))
 
 _ROWS, _USERS, _ITEMS, _TAGS, _DEVICES = 128_000, 3_000, 1_000, 40, 4
 
