@@ -49,7 +49,7 @@ def would_list(path: Path, file: Path) -> bool:
     """Whether ``file``, once it exists, is among those that ``path`` names."""
     places = [file.resolve(), *file.resolve().parents]
     if path.exists():
-        return path.resolve() in places
+        return path.resolve() in (places if path.is_dir() else places[:1])
     pattern = path.resolve()
     depth_fits = (place for place in places if "**" in pattern.parts or len(place.parts) == len(pattern.parts))
     return any(fnmatchcase(str(place), str(pattern).replace("**/", "*")) for place in depth_fits)
