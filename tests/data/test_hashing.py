@@ -54,6 +54,8 @@ def test_hash_is_murmur64a_at_every_length_and_offset():
 )
 def test_spellings_of_one_value_are_one_id(plain, spellings):
     assert canonical(pa.array(spellings, pa.string())).to_pylist() == [plain] * len(spellings)
+    for spelling in spellings:  # among many cells, most are ruled out before the pattern is tried
+        assert canonical(pa.array(["a1"] * 300 + [spelling, ""])[1:]).to_pylist()[-3:] == ["a1", plain, ""]
 
 
 def test_other_text_is_kept_as_it_is():

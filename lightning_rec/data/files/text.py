@@ -58,11 +58,14 @@ class TextFile:
 
     def chunks(self, names: Sequence[str]) -> Iterator[dict[str, pa.Array]]:
         """These columns, as strings."""
-        places = {name: self.names.index(name) for name in names}
+        with os.fdopen(os.memfd_create("block"), "wb") as block:
+            yield from self._chunks({name: self.names.index(name) for name in names}, block)
+
+    def _chunks(self, places: dict[str, int], block: BinaryIO) -> Iterator[dict[str, pa.Array]]:
         left, self._top = self._top[self._header.start :], ""
         text = left + self._lines(BLOCK_CHARACTERS)
         while text:
-            rows, left = self._parse(text)
+            rows, left = self._parse(text, block)
             del text
             rows = self._checked(rows)
             self._rows += len(rows)
@@ -89,29 +92,29 @@ class TextFile:
         text += rest
         return text + "\n" if text and not text.endswith("\n") else text
 
-    def _parse(self, text: str) -> tuple[pa.RecordBatch, str]:
+    def _parse(self, text: str, block: BinaryIO) -> tuple[pa.RecordBatch, str]:
         """The whole rows of ``text``, with a column to spare, and the lines of a last row that is still in quotes."""
         if self._header.width == 1:
             # There an empty line is a row, which DuckDB would skip.
             text = re.sub(r"(?m)^\n", " \n", text)
         # DuckDB drops a row whose quote is open at the end, without a word. So one more line is added, which either
         # closes that quote or is a row of its own. Its line breaks then tell where the last row starts.
-        with os.fdopen(os.memfd_create("block"), "wb") as block:
-            size = block.write(text.encode()) + block.write(f"{_END}{self._quote}\n".encode())
-            block.flush()
-            options = {
-                "path": f"/proc/self/fd/{block.fileno()}",
-                "columns": {f"c{place}": "VARCHAR" for place in range(self._header.width + 1)},
-                "delimiter": self.delimiter,
-                "quote": self._quote,
-                "escape": self._quote and (self._dialect.escape or self._quote),
-                "null": "\n",
-                "size": size + 1024,
-            }
-            try:
-                [rows] = self._database.sql(_QUERY, params=options).to_arrow_table().combine_chunks().to_batches()
-            except duckdb.Error as error:
-                raise self._refusal(str(error)) from None
+        block.seek(0)
+        size = block.write(text.encode()) + block.write(f"{_END}{self._quote}\n".encode())
+        block.truncate()
+        options = {
+            "path": f"/proc/self/fd/{block.fileno()}",
+            "columns": {f"c{place}": "VARCHAR" for place in range(self._header.width + 1)},
+            "delimiter": self.delimiter,
+            "quote": self._quote,
+            "escape": self._quote and (self._dialect.escape or self._quote),
+            "null": "\n",
+            "size": size + 1024,
+        }
+        try:
+            [rows] = self._database.sql(_QUERY, params=options).to_arrow_table().combine_chunks().to_batches()
+        except duckdb.Error as error:
+            raise self._refusal(str(error)) from None
         last = "".join(_cells(rows, len(rows) - 1))
         if not last.rstrip(self._quote).endswith(_END):
             raise self._refusal("a quote is never closed")
