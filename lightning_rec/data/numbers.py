@@ -11,6 +11,7 @@ from numpy.typing import NDArray
 from lightning_rec.data.errors import DataError
 
 _MISSING = pa.array(["", "?", "-", "na", "n/a", "#n/a", "nan", "null", "none", "\\n"])
+_AMOUNT = r"^[\p{Sc}(+\- ]{0,3}(?:\p{Nd}{1,3}(?:[.,' ]\p{Nd}{3})+|\p{Nd}*)[.,\x{ff0e}]?\p{Nd}+(?:e-\d+|\PN{0,5})$"
 _GROUP_MARKS = {".": ", '\u00a0\u202f", ",": ". '\u00a0\u202f"}
 
 
@@ -25,10 +26,22 @@ def _tidy(cells: pa.Array) -> pa.Array:
     return pc.replace_substring(cells, "\u2212", "-")
 
 
+def _present(cells: pa.Array) -> pa.Array:
+    cells = _tidy(cells)
+    return cells.filter(pc.invert(pc.is_in(cells, _MISSING)))
+
+
+def real_number_among(cells: pa.Array) -> str | None:
+    """A cell with a fraction, if most cells are numbers to a person's eye, as "$3.50", "(2)" and "1,5 kg" are."""
+    cells = _present(cells)
+    amounts = cells.filter(pc.match_substring_regex(cells, _AMOUNT))
+    fractions = amounts.filter(pc.match_substring_regex(amounts, r"[.,\x{ff0e}]0*[^\P{Nd}0]"))
+    return str(fractions[0].as_py()[:80]) if len(fractions) and 2 * len(amounts) > len(cells) else None
+
+
 def mostly_numbers(cells: pa.Array) -> bool:
     """Whether nine in ten of the cells that are not missing are numbers, with either mark."""
-    cells = _tidy(cells)
-    cells = cells.filter(pc.invert(pc.is_in(cells, _MISSING)))
+    cells = _present(cells)
     numbers = pc.match_substring_regex(cells, f"{_pattern('.')}|{_pattern(',')}")
     return bool(numbers.true_count >= 0.9 * len(cells))
 

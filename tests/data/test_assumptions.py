@@ -104,3 +104,16 @@ def test_a_new_column_in_a_file_to_train_on_is_reported(log):
 def test_tables_grow_within_their_budget(log):
     sizes = [TabularData(log, "y", table_budget=budget).encoding.table_rows["serial"] for budget in (0, 16_000, 10**6)]
     assert sizes == [16 * 400, 31 * 400, 64 * 400]
+
+
+@pytest.mark.parametrize("cell", ["$1,203.50", "(3.5)", "3.5-", "12,5 kg", "4.5%", "\uff13.\uff15"])
+def test_amounts_with_signs_or_units_are_not_hashed_in_silence(write, cell):
+    with pytest.warns(UserWarning, match="'x' is hashed as ids"):
+        TabularData(write(f"y\tx\n0\t{cell}\n1\t{cell}\n1\t7\n"), "y").setup("fit")
+
+
+def test_addresses_versions_and_dates_are_ids_with_no_warning(write):
+    path = write("y,ip,os,day,n\n" + "0,10.0.0.1,v1.2,05.01.2024,7.0\n1,10.0.3.25,iOS 14.2,06.01.2024,8.0\n" * 3)
+    data = TabularData(path, "y")
+    data.setup("fit")
+    assert not data.encoding.numeric

@@ -17,7 +17,7 @@ from lightning_rec.data.encoded.records import RECORDS, Contents, bag_file
 from lightning_rec.data.errors import DataError
 from lightning_rec.data.files.listing import private_file
 from lightning_rec.data.hashing import DistinctCount, canonical, hash_cells, murmur64
-from lightning_rec.data.numbers import decimal_mark, mostly_numbers, parse_numbers
+from lightning_rec.data.numbers import decimal_mark, mostly_numbers, parse_numbers, real_number_among
 from lightning_rec.data.options import Roles
 
 _Chunk = dict[str, pa.Array]
@@ -55,8 +55,8 @@ class Encoder(ExitStack):
         samples = {
             name: chunk[name].take(np.arange(0, n := len(chunk[name]), n // _SAMPLE_ROWS + 1)) for name in unnamed
         }
-        maybe_numeric = [name for name, cells in samples.items() if mostly_numbers(cells)]
-        numeric = sorted({*roles.numeric, *(maybe_numeric if roles.find_numeric else ())})
+        maybe_numeric = [name for name, cells in samples.items() if roles.find_numeric and mostly_numbers(cells)]
+        numeric = sorted({*roles.numeric, *maybe_numeric})
         contents = Contents(
             {label: {} for label in roles.labels},
             numeric,
@@ -65,10 +65,9 @@ class Encoder(ExitStack):
             [roles.weight, roles.time, roles.group],
             decimal=self._given_decimal,
         )
-        if not roles.find_numeric:
-            for name in maybe_numeric:
-                if len(found := samples[name].filter(pc.match_substring_regex(samples[name], r"[.,]\d*[1-9]\d*\s*$"))):
-                    contents.fractions[name] = found[0].as_py()[:80]
+        for name, cells in samples.items():
+            if name not in numeric and (example := real_number_among(cells)):
+                contents.fractions[name] = example
         self.roles = roles
         self._distinct = {name: DistinctCount() for name in (*roles.categorical, *roles.multi_valued)}
         names = [RECORDS, *map(bag_file, range(len(roles.multi_valued)))]

@@ -41,7 +41,7 @@ class Contents:
     fingerprint: str = ""  # of the files' bytes, whatever their paths
     decimal: str | None = None
     distinct: dict[str, int] = field(default_factory=dict)
-    # Columns that are kept both as hashes and as numbers, with an example of each kind of cell that they hold.
+    # For the hashed columns that look like numbers: a cell with a fraction, and one that is no number.
     fractions: dict[str, str] = field(default_factory=dict)
     texts: dict[str, str] = field(default_factory=dict)
     rounded: list[str] = field(default_factory=list)

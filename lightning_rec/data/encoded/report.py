@@ -51,7 +51,8 @@ def doubts(encoding: Encoding, contents: Contents, given: Roles, training: bool)
             but = f", but also {contents.texts[name]!r}" if name in contents.texts else ""
             found.append(
                 f"Column {name!r} is hashed as ids, though it holds real numbers such as {contents.fractions[name]!r}"
-                f"{but}. Name it in --data.numeric, or in --data.categorical if they are ids."
+                f"{but}. Name it in --data.numeric, with plain numbers in its cells, or in --data.categorical if "
+                "they are ids."
             )
     if training:
         known = {*encoding.labels, *encoding.numeric, *encoding.table_rows, *given.named}
