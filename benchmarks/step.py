@@ -20,6 +20,7 @@ from torch import Tensor, nn
 from turns import TURN, Clock, in_turn, steps_for
 from workloads import ADAGRAD, WORKLOADS, Repeated, Trained, Workload, fit
 
+from lightning_rec._common.sharded import SpreadTensor
 from lightning_rec.strategies import RecShardedStrategy
 from lightning_rec.tbe import ops
 
@@ -109,6 +110,8 @@ class WithoutCopy(torch.autograd.Function):
 
 
 def blocks(tensor: Any) -> list[tuple[Tensor, list[int]]]:
+    if isinstance(tensor, SpreadTensor):
+        return [(tensor.local, [tensor.shard.first_row, tensor.shard.first_column])] if tensor.shard.rows else []
     if hasattr(tensor, "local_shards"):
         return [(shard.tensor, shard.metadata.shard_offsets) for shard in tensor.local_shards()]
     return [(tensor.detach(), [0, 0])]
@@ -118,7 +121,7 @@ def first_table(state: dict[str, Tensor], device: str) -> Tensor:
     whole = torch.zeros(state[TABLE].shape, device=device)
     for part, (row, column) in blocks(state[TABLE]):
         whole[row : row + part.shape[0], column : column + part.shape[1]] = part
-    if hasattr(state[TABLE], "local_shards"):
+    if isinstance(state[TABLE], SpreadTensor) or hasattr(state[TABLE], "local_shards"):
         dist.all_reduce(whole)
     return whole
 

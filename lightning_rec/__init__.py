@@ -23,7 +23,14 @@ def _register(strategies: ModuleType) -> None:
     )
 
 
+def _remember_meta_initializers(_: ModuleType) -> None:
+    from lightning_rec._compat import meta_init
+
+    meta_init.install()
+
+
 load_stub_if_no_driver()
+register_post_import_hook(_remember_meta_initializers, "torch")
 # Lightning is two copies of one code, each with its own registry. A hook runs at once if its module is loaded.
 register_post_import_hook(_register, "lightning.pytorch.strategies")
 register_post_import_hook(_register, "pytorch_lightning.strategies")

@@ -19,6 +19,7 @@ from typing_extensions import override
 
 from lightning_rec._common.ranks import Ranks, own_groups
 from lightning_rec._common.rendezvous import Rendezvous
+from lightning_rec._common.sharded import SpreadTensor
 from lightning_rec._compat import lightning as _lightning
 from lightning_rec._compat import namespaces
 from lightning_rec._compat.torchrec import is_a
@@ -30,10 +31,12 @@ from lightning_rec.strategies.fused_optim.finding import take_in_backward_optimi
 from lightning_rec.strategies.pipeline import loops
 from lightning_rec.strategies.pipeline.batch_parts import leaves
 from lightning_rec.strategies.pipeline.pipeline import Pipeline
+from lightning_rec.strategies.planner.attaching import held
 from lightning_rec.strategies.planner.report import describe_plan
 from lightning_rec.strategies.planner.sharded_model import Options, ShardedModel
 from lightning_rec.strategies.tables.discovery import Selection
 from lightning_rec.strategies.tables.placement import KINDS
+from lightning_rec.strategies.tables.table import MOST_GATHER_MB
 
 T = TypeVar("T")
 
@@ -52,6 +55,7 @@ class RecShardedStrategy(DDPStrategy):
         min_rows: Leave tables with fewer rows as ordinary parameters.
         lazy_updates: True, or names as for ``exclude``: those tables' rows change only in steps that look them up.
             That is faster for very large tables under Adam, momentum or weight decay, but is not torch's rule.
+        max_gather_mb: The most of one sharded table that a use of its ``weight`` may gather on each rank, in MiB.
         kwargs: For :class:`~lightning.pytorch.strategies.DDPStrategy`, such as ``find_unused_parameters``.
     """
 
@@ -69,6 +73,7 @@ class RecShardedStrategy(DDPStrategy):
         exclude: list[str] | None = None,
         min_rows: int = 0,
         lazy_updates: bool | list[str] = False,
+        max_gather_mb: float = MOST_GATHER_MB,
         **kwargs: Any,
     ) -> None:
         for kind in sharding.values() if isinstance(sharding, Mapping) else [sharding]:
@@ -82,7 +87,7 @@ class RecShardedStrategy(DDPStrategy):
         super().__init__(**kwargs)
         selection = Selection(None if include is None else _names(include), _names(exclude or []), min_rows)
         lazy = lazy_updates if isinstance(lazy_updates, bool) else _names(lazy_updates)
-        self._options = Options(sharding, use_experimental_tbe, selection, lazy)
+        self._options = Options(sharding, use_experimental_tbe, selection, lazy, max_gather_mb)
         self._rendezvous = Rendezvous(Ranks(torch.device("cpu")))
         self._syncs_backward, self._steps = True, 0
         self._look_ahead = pipeline
@@ -225,7 +230,7 @@ class RecShardedStrategy(DDPStrategy):
         self._note_batch_size(args)
         self._steps += 1
         assert self._sharded is not None
-        self._sharded.start_batch()
+        self._sharded.start_batch(self.optimizers)
         # DDP's forward is a collective if it broadcasts buffers, and when it sorts its buckets after the first step.
         if isinstance(self.model, DistributedDataParallel) and (
             self.model.will_sync_module_buffers() or self._steps <= self._module.trainer.accumulate_grad_batches + 1
@@ -302,6 +307,8 @@ class RecShardedStrategy(DDPStrategy):
         with gradients.synchronized(closure_loss, replicas=self._syncs_backward) if in_step else nullcontext():
             precision.backward(closure_loss, module, optimizer, *args, **kwargs)
             self.post_backward(closure_loss)
+        if self._syncs_backward:
+            self._sharded.newcomers.average_gradients()
         return precision.post_backward(closure_loss, module)
 
     @override
@@ -385,37 +392,19 @@ class RecShardedStrategy(DDPStrategy):
 
     def _release_devices(self) -> None:
         sharded = self._sharded
-        if sharded is None:
-            with _meta_held_in_place(self.lightning_module):
-                super().teardown()
-            return
-        sharded.release()
+        if sharded is not None:
+            sharded.release()
         # After a refusal, tables may still be on meta, and so may the state that Adagrad made for them.
         for optimizer in self.optimizers:
             for parameter in [p for p in optimizer.state if p.is_meta]:
                 del optimizer.state[parameter]
-        with sharded.held_in_place(fused_too=False), _meta_held_in_place(self.lightning_module):
+        # The error from moving those would bury the cause.
+        with held(self.lightning_module or torch.nn.Module(), lambda t: t.is_meta or isinstance(t, SpreadTensor)):
             super().teardown()
-        if not all(table.replicated for table in sharded.tables):
+        if sharded is not None and not all(table.replicated for table in sharded.tables):
             # The shards stay where the other ranks expect them, so the dense layers must stay beside them.
-            self.model_to_device()
-
-
-@contextmanager
-def _meta_held_in_place(model: torch.nn.Module | None) -> Iterator[None]:
-    """A run that fails early leaves tensors on meta, and the error from moving them would bury its cause."""
-    held = [
-        module
-        for module in (model.modules() if model is not None else ())
-        if "_apply" not in vars(module) and any(t.is_meta for t in (*module.parameters(False), *module.buffers(False)))
-    ]
-    for module in held:
-        vars(module)["_apply"] = lambda *_, module=module, **__: module
-    try:
-        yield
-    finally:
-        for module in held:
-            del vars(module)["_apply"]
+            with sharded.held_in_place():
+                self.model_to_device()
 
 
 namespaces.accept_in_both(RecShardedStrategy)

@@ -70,17 +70,18 @@ class RowTable:
     def begin_step(self) -> Tensor:
         """Returns what the reference model finds in ``weight``."""
         self._lookups, weight = [], self.module.weight
-        if self._small and self.whole:
-            self._weight: Tensor = nn.Parameter(weight.detach().clone(), weight.requires_grad)
+        if self._small:
+            rows = torch.arange(len(weight), device=weight.device)
+            values = weight.detach().clone() if self.whole else self.read(rows).to(weight.dtype)
+            self._weight: Tensor = nn.Parameter(values, weight.requires_grad)
             return self._weight
-        shape = self.module.num_embeddings, self.module.embedding_dim
+        shape = weight.shape
         self._weight = withheld = WithheldWeight._make_wrapper_subclass(
             WithheldWeight, shape, dtype=weight.dtype, device=weight.device, requires_grad=weight.requires_grad
         )
         withheld.refusal = (
             f"The step uses the weight of table '{self.name}' directly, but BaselineComparison keeps only the rows "
-            "that are looked up. "
-            + ("Raise its `max_table_copy_mb` until that table fits." if self.whole else "Add the table to `exclude`.")
+            "that are looked up. Raise its `max_table_copy_mb` until that table fits."
         )
         return withheld
 
@@ -101,12 +102,12 @@ class RowTable:
         """A table of just the rows that ``input`` names, its ids in that table, and the padding row there."""
         ids, positions = input.long().unique(return_inverse=True)
         # The run's own lookup comes next, and reports an id that is out of range.
-        valid = ids.clamp(0, self.module.num_embeddings - 1)
-        if not self.whole:
+        valid = ids.clamp(0, len(self._weight) - 1)
+        if self._small:
+            rows = self._weight.detach()[valid].float()
+        elif not self.whole:
             everyones, rows = _exchange(tables, self._ranks, (self.name, valid.cpu()))[self.name]
             rows = rows[torch.searchsorted(everyones, valid)]
-        elif self._small:
-            rows = self._weight.detach()[valid].float()
         else:
             rows = self.read(valid)
         if torch.is_grad_enabled() and self._weight.requires_grad:
@@ -135,6 +136,17 @@ class RowTable:
             padding_idx=padding,
         ).to(self.output_dtype)
 
+    def _dense_gradient(self, lookups: list[tuple[Tensor, Tensor]], hooks: list[Any]) -> tuple[Tensor, Tensor]:
+        """For a weight that the step uses directly, or that has hooks."""
+        direct, self._weight.grad = self._weight.grad, None
+        dense = torch.zeros_like(self._weight, dtype=torch.float32) if direct is None else direct.float()
+        for ids, grad in lookups:
+            dense.index_add_(0, ids, grad)
+        for hook in hooks:
+            dense = dense if (changed := hook(dense)) is None else changed
+        rows = dense.any(dim=1).nonzero()[:, 0] if self.lazy else torch.arange(len(dense), device=dense.device)
+        return rows, dense[rows]
+
     def take_gradient(self, recording: bool) -> tuple[Held, Tensor | None]:
         """The rows to compare, and their gradient summed over the ranks.
 
@@ -142,11 +154,13 @@ class RowTable:
         table, which show what becomes of idle rows.
         """
         lookups = [(ids, rows.grad) for ids, rows in self._lookups if rows.grad is not None]
-        self._lookups = []
+        self._lookups, hooks = [], list((self.module.weight._backward_hooks or {}).values())
+        if self._small and (self._weight.grad is not None or (hooks and lookups)):
+            lookups = [self._dense_gradient(lookups, hooks)]
         own = torch.cat([self._previous[:0], *(ids for ids, _ in lookups)])
         everyones = self._ranks.gather((own.cpu(), bool(lookups)))
         touched = torch.cat([ids for ids, _ in everyones]).to(own.device).unique()
-        size, padding = self.module.num_embeddings, self.module.padding_idx
+        size, padding = len(self._weight), self.module.padding_idx
         anywhere = torch.randint(max(size, 1), (min(size, _SAMPLED_ROWS),), generator=self._generator, device="cpu")
         if recording and self._small and not self.lazy:
             # Other strategies copy this table, and record all of it.
@@ -208,7 +222,7 @@ def row_tables(
 
 
 def _bytes(module: TableModule) -> int:
-    return module.num_embeddings * module.embedding_dim * module.weight.element_size()
+    return module.weight.numel() * module.weight.element_size()
 
 
 def _rows_are_independent(module: TableModule, optimizers: Sequence[Optimizer]) -> bool:

@@ -140,8 +140,8 @@ class Rendezvous:
             if len({states.get(request.server) for _, states in everyones}) > 1:
                 self._error_is_known = True
                 raise RuntimeError(
-                    f"The ranks are out of step: only some asked for {request.what}, and the others have gone on to "
-                    "change what it reads. Make that call on every rank."
+                    f"The ranks are out of step: some asked for {request.what}, whose weights they have changed in "
+                    "different ways. Make the same calls and the same changes on every rank."
                 )
         results = []
         for server, job in requests:

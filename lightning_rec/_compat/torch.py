@@ -1,9 +1,11 @@
 """Private names of torch, each for a question that it has no public way to ask."""
 
 from collections.abc import Callable
+from enum import Enum
 from typing import Any
 
 import torch
+from torch import Tensor
 
 
 def tensors_on(storage: torch.UntypedStorage) -> int:
@@ -22,10 +24,31 @@ def after_backward(callback: Callable[[], None]) -> None:
     torch.autograd.Variable._execution_engine.queue_callback(callback)
 
 
-def will_accumulate(node: Any) -> bool:
-    """Whether this backward pass adds to the ``grad`` of that node's parameter, which ``inputs=`` may prevent."""
-    return bool(torch._C._will_engine_execute_node(node))
+class Use(Enum):
+    NONE, ACCUMULATE, VALUE = range(3)
+
+
+def use_of_gradient(node: Any, leaf: Tensor) -> Use:
+    """What this backward pass does with a leaf's gradient: nothing, add it to ``grad``, or show it to someone."""
+    try:
+        if not torch._C._will_engine_execute_node(node):
+            return Use.NONE
+    except RuntimeError:  # It says so for a leaf whose gradient `autograd.grad` is to return.
+        return Use.VALUE
+    with torch._C.DisableTorchFunctionSubclass():
+        is_seen = leaf._backward_hooks or leaf._post_accumulate_grad_hooks or torch.is_grad_enabled()
+    return Use.VALUE if is_seen else Use.ACCUMULATE
 
 
 def collectives_started(group: Any) -> int:
     return int(group._get_sequence_number_for_group())
+
+
+def swap_contents(tensor: Tensor, other: Tensor) -> None:
+    """Exchange two tensors' data and place in autograd. ``swap_tensors`` would refuse one that has a weak reference."""
+    with torch._C.DisableTorchFunctionSubclass():
+        hooks = tensor._backward_hooks, tensor._post_accumulate_grad_hooks
+        torch._C._swap_tensor_impl(tensor, other)
+        for name, kept in zip(("_backward_hooks", "_post_accumulate_grad_hooks"), hooks, strict=True):
+            if kept is not None:
+                setattr(tensor, name, kept)

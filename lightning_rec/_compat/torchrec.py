@@ -3,23 +3,13 @@
 import sys
 
 import torch
-from torch import Tensor, nn
-
-from lightning_rec.tbe.spec import Rule
+from torch import nn
 
 
 def is_a(value: object, *names: str, module: str = "torchrec") -> bool:
     """``isinstance`` for classes of that module. While nobody has imported it, nothing can be one."""
     loaded = sys.modules.get(module)
     return loaded is not None and isinstance(value, tuple(getattr(loaded, name) for name in names))
-
-
-def declare_optimizer_state(parameter: Tensor, rule: Rule) -> None:
-    """Tell the planner how much state a table has."""
-    from torchrec.optim import RowWiseAdagrad
-
-    alike = {Rule.SGD: torch.optim.SGD, Rule.ADAM: torch.optim.Adam, Rule.ROW_WISE_ADAGRAD: RowWiseAdagrad}
-    vars(parameter)["_optimizer_classes"] = [alike.get(rule, torch.optim.Adagrad)]
 
 
 def set_collection_device(collection: nn.Module, device: torch.device) -> None:

@@ -5,10 +5,10 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.distributed._shard.sharded_tensor import ShardedTensor
 from torch.optim import Optimizer
 from torch.utils._pytree import tree_map_only
 
+from lightning_rec._common.sharded import SpreadTensor
 from lightning_rec.strategies.fused_optim.rules import STATE_NAMES, fused_step, state_width
 from lightning_rec.strategies.fused_optim.updates import steps_taken, uses
 from lightning_rec.strategies.planner.sharded_model import ShardedModel
@@ -66,7 +66,7 @@ def shard_state_dict(optimizer: Optimizer, tables: Sequence[ShardedTable]) -> No
 
 
 def _block_of(table: ShardedTable, state: Tensor) -> Tensor:
-    if isinstance(state, ShardedTensor):
+    if isinstance(state, SpreadTensor):
         return table.local_part(state)
     is_whole = state.shape[0] == table.rows and state.shape[1] in (1, table.width)
     return table.local_part(state).clone() if is_whole else state
@@ -82,7 +82,7 @@ def describe_state(saved: dict[str, Any], optimizer: Optimizer, tables: Sequence
         if id(parameter) in sharded and index in state:
             describe = sharded[id(parameter)].describe
             state[index] = {
-                name: describe(value) if _is_per_row(value) and not isinstance(value, ShardedTensor) else value
+                name: describe(value, name) if _is_per_row(value) and not isinstance(value, SpreadTensor) else value
                 for name, value in state[index].items()
             }
     return {**saved, "state": state}

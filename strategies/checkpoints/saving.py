@@ -8,9 +8,9 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from torch.distributed._shard.sharded_tensor import ShardedTensor
 
 from lightning_rec._common.ranks import Ranks
+from lightning_rec._common.sharded import SpreadTensor
 from lightning_rec.strategies.checkpoints import atomic, loading, object_store, shards
 from lightning_rec.strategies.checkpoints.loading import Checkpoint, on_each
 from lightning_rec.strategies.checkpoints.location import Location
@@ -73,11 +73,11 @@ def save_sharded(checkpoint: Checkpoint, target: Location, ranks: Ranks, as_file
 
     With ``as_file``, rank 0 goes on to join them into one ordinary file.
     """
-    tensors: dict[str, ShardedTensor] = {}
+    tensors: dict[str, SpreadTensor] = {}
     save: _Save
 
     def take_out(value: Any, path: tuple[Any, ...]) -> Any:
-        if not isinstance(value, ShardedTensor):
+        if not isinstance(value, SpreadTensor):
             return value
         key = _key(checkpoint, path)
         tensors[key] = value

@@ -13,12 +13,12 @@ import torch
 import torch.distributed as dist
 import torch.distributed.checkpoint as dcp
 from torch import Tensor
-from torch.distributed._shard.sharded_tensor import ShardedTensor
 from torch.distributed.checkpoint.filesystem import FileSystem
 from torch.distributed.checkpoint.metadata import ChunkStorageMetadata, MetadataIndex, TensorProperties
 from torch.distributed.checkpoint.planner import TensorWriteData, WriteItemType
 from torch.distributed.checkpoint.planner_helpers import create_read_items_for_chunk_list
 
+from lightning_rec._common.sharded import SpreadTensor
 from lightning_rec.strategies.checkpoints.location import Location
 from lightning_rec.strategies.checkpoints.manifest import BUFFER_BYTES, METADATA, Digest
 
@@ -26,17 +26,17 @@ from lightning_rec.strategies.checkpoints.manifest import BUFFER_BYTES, METADATA
 class _PiecewiseSave(dcp.DefaultSavePlanner):
     """torch copies and reads each item whole, so a shard is cut into items that fit the buffer."""
 
-    def __init__(self, tensors: Mapping[str, ShardedTensor]) -> None:
+    def __init__(self, tensors: Mapping[str, SpreadTensor]) -> None:
         super().__init__(flatten_state_dict=False, flatten_sharded_tensors=False)
         self._items: list[dcp.WriteItem] = []
         self._pieces: dict[MetadataIndex, Tensor] = {}
         # The writer holds on to the last piece of every tensor, so they share the buffer.
         piece_bytes = max(BUFFER_BYTES // max(len(tensors), 1), 2**20)
         for key, tensor in tensors.items():
-            for shard in tensor.local_shards():
-                row, *rest = shard.metadata.shard_offsets
-                for piece in shard.tensor.detach().split(max(piece_bytes // shard.tensor[:1].nbytes, 1)):
-                    chunk = ChunkStorageMetadata(torch.Size([row, *rest]), piece.shape)
+            if tensor.shard.rows:
+                local, row = tensor.local, tensor.shard.first_row
+                for piece in local.detach().split(max(piece_bytes // local[:1].nbytes, 1)):
+                    chunk = ChunkStorageMetadata(torch.Size([row, tensor.shard.first_column]), piece.shape)
                     index = MetadataIndex(key, chunk.offsets)
                     data = TensorWriteData(chunk, TensorProperties(piece.dtype), tensor.size())
                     self._items.append(dcp.WriteItem(index, WriteItemType.SHARD, tensor_data=data))
@@ -114,7 +114,7 @@ class _Writer(dcp.FileSystemWriter):
         """It would record the path, which may change."""
 
 
-def write(tensors: Mapping[str, ShardedTensor], folder: DataFolder, group: dist.ProcessGroup | None) -> None:
+def write(tensors: Mapping[str, SpreadTensor], folder: DataFolder, group: dist.ProcessGroup | None) -> None:
     """Collective, and so is its failure."""
     try:
         dcp.save({}, storage_writer=_Writer(folder), planner=_PiecewiseSave(tensors), process_group=group)

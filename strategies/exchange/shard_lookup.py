@@ -31,6 +31,7 @@ class ShardLookup:
         }
         held = self._held.values()
         self._layout = Layout([Feature(f.name, f.table.local, pools_by_mean(f)) for f in held], pooled)
+        self._padding = [None if f.padding is None else f.padding - f.table.local.first_row for f in held]
         held_tables = list(dict.fromkeys(feature.table for feature in held))
         self._kernel = kernels.build(self._layout, held_tables) if held_tables else None
 
@@ -42,23 +43,22 @@ class ShardLookup:
         """The embeddings, and what records their gradient. ``bags`` is the batch size on a rank that holds no shard."""
         if isinstance(bags, int) or self._kernel is None:
             shape = (bags, 0) if self._pooled else (0, self._features[0].table.local.weight.shape[1])
-            return torch.zeros(shape, device=self._device), partial(self._record, None, [])
+            return torch.zeros(shape, device=self._device), partial(self._record, None)
         lookup = Lookup(self._layout, bags.ids, bags.offsets, bags.weights)
-        padding = [feature.table.local_padding_row for feature in self._held.values()] if training else []
-        return self._kernel.forward(lookup, training), partial(self._record, lookup, padding)
+        return self._kernel.forward(lookup, training), partial(self._record, lookup)
 
-    def _record(self, lookup: Lookup | None, padding: list[int | None], grad: Tensor, used: Used) -> None:
+    def _record(self, lookup: Lookup | None, grad: Tensor, used: Used) -> None:
         tables = dict.fromkeys(self._features[position].table for position in used)
-        self._gradients.add(tables, lookup and self._with_gradient(lookup, padding, grad, used))
+        self._gradients.add(tables, lookup and self._with_gradient(lookup, grad, used))
 
-    def _with_gradient(self, lookup: Lookup, padding: list[int | None], grad: Tensor, used: Used) -> Lookup:
+    def _with_gradient(self, lookup: Lookup, grad: Tensor, used: Used) -> Lookup:
         """Ids that take no gradient are left out, so that the lazy rule does not move their rows."""
         # Our host kernels read a strip of a wider matrix where it is, unless that would keep much more memory alive.
         reads_strips = self._kernel is not None and self._kernel.reads_strips
         is_strip = grad.stride(1) == 1 and grad.shape[1] <= grad.stride(0) <= 2 * grad.shape[1]
         lookup = replace(lookup, grad=grad if reads_strips and is_strip else grad.contiguous())
-        if any(row is not None for row in padding):
-            rows = per_id(lookup, [-1 if row is None else row for row in padding])
+        if any(row is not None for row in self._padding):
+            rows = per_id(lookup, [-1 if row is None else row for row in self._padding])
             lookup = replace(lookup, ids=lookup.ids.where(lookup.ids != rows, -1), prepared=None)
         if len(used) < len(self._features) and not set(used).issuperset(self._held):
             kept = per_id(lookup, [int(position in used) for position in self._held])

@@ -46,7 +46,7 @@ class TorchRecSharding(Sharding):
         self._as_bags = not pooled and features[0].table.placement.kind == "table_row_wise"
         self._pooled = pooled or self._as_bags
         tables: dict[ShardedTable, RoutedTable] = {}
-        for key, (_, table, _) in zip(self._keys, features, strict=True):
+        for key, (_, table, *_) in zip(self._keys, features, strict=True):
             tables.setdefault(table, (table.rows, table.width, table.placement, []))[3].append(key)
         self._receiver = _Receiver(ShardLookup(features, self._pooled, kernels, gradients))
         self._router = make_router(list(tables.values()), self._pooled, weighted, self._receiver, kernels.ranks)
@@ -98,7 +98,7 @@ class TorchRecSharding(Sharding):
             lengths = bags.lengths().clamp(min=1)
             divisors = [
                 (lengths[index] if mean else torch.ones_like(lengths[index]))[:, None].expand(-1, table.width)
-                for index, (_, table, mean) in ((index, self._features[index]) for index in order)
+                for index, (_, table, mean, _) in ((index, self._features[index]) for index in order)
             ]
             values = values / torch.cat(divisors, dim=1)
         return [Piece(order, values)]

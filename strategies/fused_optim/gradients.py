@@ -1,35 +1,44 @@
-"""Holds the gradients of fused tables as recorded lookups, from backward until they are zeroed."""
+"""Holds the gradients of fused tables, from backward until they are zeroed, and keeps the ranks agreed on them."""
 
-import math
-from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager, nullcontext
 from functools import partial
-from typing import Any, Protocol
+from typing import Any, NamedTuple, Protocol
 
 import torch
-import torch.distributed as dist
 from torch import Tensor
 
 from lightning_rec._common.ranks import Ranks, digest
 from lightning_rec._common.rendezvous import Rendezvous, Request
 from lightning_rec._compat.torch import after_backward
-from lightning_rec.strategies.fused_optim.recorded_grad import RecordedGrad, TableGradient
+from lightning_rec.strategies.fused_optim import norms
+from lightning_rec.strategies.fused_optim.recorded_grad import RecordedGrad
 from lightning_rec.strategies.fused_optim.replicas import average_over_ranks
-from lightning_rec.strategies.tables.table import ShardedTable, direct_use_error, unguarded
+from lightning_rec.strategies.fused_optim.table_gradient import TableGradient
+from lightning_rec.strategies.tables.table import ShardedTable, unguarded
+from lightning_rec.strategies.weights.collectives import Collectives
+from lightning_rec.strategies.weights.tensor import TableTensor
+from lightning_rec.strategies.weights.values import Values
 from lightning_rec.tbe.backends.native import NativeKernel
-from lightning_rec.tbe.rows import sum_per_row
 from lightning_rec.tbe.spec import Gradient, Lookup
 
 
 class Backlog(Protocol):
-    """Gradients that wait on the rank whose backward made them."""
+    """Gradients of lookups that wait on the rank whose backward made them."""
 
     def __bool__(self) -> bool: ...
 
     def summary(self) -> Any: ...
 
     def exchange(self, summaries: Sequence[Any]) -> None: ...
+
+
+class _Pending(NamedTuple):
+    """What one rank has to average of one table's gradient."""
+
+    lookups: bool
+    dense: bool
+    sums: list[int]
 
 
 class Gradients:
@@ -40,32 +49,35 @@ class Gradients:
     def __init__(self, tables: Iterable[ShardedTable], ranks: Ranks, kernel: NativeKernel) -> None:
         self._tables, self._ranks, self._kernel = list(tables), ranks, kernel
         self._numbers = {table: number for number, table in enumerate(self._tables)}
-        self._averaged = [table for table in self._tables if ranks.size > 1 and table.replicated]
         self._rendezvous = Rendezvous.of(ranks)
         self._server = self._rendezvous.register(self)
-        self.version = 0
-        """Rises with every update."""
+        self._may_be_pending = False
+        if ranks.size > 1:
+            Collectives.of(ranks).lenders.add(self)
 
     def current(self, table: ShardedTable) -> TableGradient | None:
         grad = table.parameter.grad
-        if grad is None:
+        if grad is None or table.is_released:
             return None
-        if type(grad) is not RecordedGrad or grad.record.table is not table:
-            raise direct_use_error(table.name)
-        return grad.record
+        if type(grad) is RecordedGrad and grad.record.table is table:
+            return grad.record
+        # Autograd or the user has put a tensor there.
+        if self._ranks.size == 1 and type(grad) is Tensor and grad.layout == torch.strided and grad.is_contiguous():
+            return TableGradient(table, grad)
+        record = TableGradient(table)
+        self.add_dense(record, grad.record.shown() if type(grad) is RecordedGrad else grad)
+        table.parameter.grad = RecordedGrad(record, self)
+        return record
 
     def exists(self, table: ShardedTable) -> bool:
         return self.current(table) is not None
 
     def open(self, table: ShardedTable) -> TableGradient:
-        """The table's gradient, ready to be added to."""
+        """The table's gradient, which is zero if it had none."""
         record = self.current(table)
         if record is None:
             record = TableGradient(table)
             table.parameter.grad = RecordedGrad(record, self)
-        else:
-            record.make_additive()
-            record.squares = None
         return record
 
     def add(self, tables: Iterable[ShardedTable], lookup: Lookup | None) -> None:
@@ -73,22 +85,55 @@ class Gradients:
         held = set(lookup.layout.tables) if lookup else set()
         for table in tables:
             record = self.open(table)
+            if self._ranks.size > 1 and table.replicated:
+                assert lookup is not None
+                record.pending_lookups.append(lookup)
+                self._may_be_pending = True
+                continue
             if lookup is not None and table.local in held:
-                averaged = self._ranks.size > 1 and table.replicated
-                (record.of_this_rank if averaged else record.lookups).append(lookup)
+                record.add(lookup)
+            record.wrote(0)
+
+    @torch.no_grad()
+    def add_dense(self, record: TableGradient, grad: Tensor) -> None:
+        """A whole tensor is this rank's own gradient. One that is sharded as the table is has been averaged."""
+        held = record.table.held
+        if isinstance(grad, TableTensor) and held is not None and grad.held.spread == held.spread:
+            record.add_dense(grad.local)
+            record.wrote(grad.held.key)
+            return
+        whole = grad.detach().to_dense()
+        if self._ranks.size == 1:
+            record.add_dense(whole)
+        else:
+            pending, self._may_be_pending = record.pending_dense, True
+            record.pending_dense = (
+                whole.to(torch.float32, copy=True).contiguous() if pending is None else pending.add_(whole)
+            )
+
+    def defer_sum(self, table: ShardedTable, number: int, grad: Tensor) -> None:
+        """Note the gradient of a sum over the table's shards."""
+        with unguarded():
+            sums, self._may_be_pending = self.open(table).pending_sums, True
+        sums[number] = sums[number] + grad if number in sums else grad.clone()
 
     @contextmanager
     def synchronized(self, loss: Tensor, replicas: bool) -> Iterator[None]:
-        """For the backward pass of this loss. Brings every gradient to its shards; replicated tables can wait."""
+        """For the backward pass of this loss. Brings every gradient to its shards; whole ones can wait."""
         if self._ranks.size == 1:
             yield
             return
+        with unguarded():
+            # Autograd would add this rank's own gradient to one that the user computed on the shards.
+            for table in self._tables:
+                if isinstance(table.parameter.grad, TableTensor):
+                    self.current(table)
         waiting = [True]
 
         def synchronize() -> None:
             if waiting:
                 waiting.clear()
-                self._exchange(self._agree("the end of backward"), replicas)
+                self._synchronize("the end of backward", replicas)
 
         # Before DDP waits for its buckets. So they travel meanwhile, and this rank still serves one that recomputes
         # a checkpointed lookup.
@@ -96,89 +141,135 @@ class Gradients:
             yield
         synchronize()
 
-    def _agree(self, place: str) -> list[Any]:
-        with unguarded():
-            return self._rendezvous.gather(place, lambda: (self.backlog.summary(), self._to_average()))
+    def _pending(self) -> dict[int, _Pending]:
+        return {
+            number: _Pending(
+                bool(record.pending_lookups), record.pending_dense is not None, sorted(record.pending_sums)
+            )
+            for number, record in enumerate(map(self.current, self._tables))
+            if record is not None
+            and (
+                record.pending_lookups
+                or record.pending_sums
+                or record.awaits_average
+                or record.pending_dense is not None
+            )
+        }
 
-    def _exchange(self, everyones: list[Any], replicas: bool = True) -> None:
+    def _synchronize(self, place: str, replicas: bool = True) -> None:
         with unguarded(), torch.no_grad():
+            everyones = self._rendezvous.gather(place, lambda: (self.backlog.summary(), self._pending()))
+            agreed_in = self._rendezvous.position().rounds
             self.backlog.exchange([summary for summary, _ in everyones])
-            numbers = {number for _, numbers in everyones for number in numbers}.union(self._to_average())
-            records = [self.open(self._tables[number]) for number in sorted(numbers)]
-            if replicas and records:
-                own = [Gradient(record.table.local, record.of_this_rank) for record in records]
-                for record, lookup in zip(records, average_over_ranks(own, self._kernel, self._ranks), strict=True):
-                    record.lookups.append(lookup)
-            for record in records:
+            # The exchange adds to replicated tables that shared a lookup with sharded ones.
+            pending = [*(pending for _, pending in everyones), self._pending() if self._may_be_pending else {}]
+            with_lookups = []
+            for number in sorted(set().union(*pending)):
+                record, ranks = self.open(self._tables[number]), [each[number] for each in pending if number in each]
+                self._average_sums(record, sorted({sum for rank in ranks for sum in rank.sums}))
                 record.awaits_average = not replicas
-                if replicas:
-                    record.of_this_rank = []
+                if replicas and any(rank.dense for rank in ranks):
+                    self._average_dense(record)
+                if replicas and any(rank.lookups for rank in ranks):
+                    with_lookups.append(record)
+            if with_lookups:
+                own = [Gradient(record.table.local, record.pending_lookups) for record in with_lookups]
+                for record, lookup in zip(
+                    with_lookups, average_over_ranks(own, self._kernel, self._ranks), strict=True
+                ):
+                    record.pending_lookups = []
+                    record.add(lookup)
+            self._may_be_pending = not replicas
+            for record in filter(None, map(self.current, self._tables)):
+                record.agreed_in = agreed_in
 
-    def _to_average(self) -> list[int]:
-        records = filter(None, map(self.current, self._averaged))
-        return [self._numbers[record.table] for record in records if record.of_this_rank or record.awaits_average]
+    def _average_sums(self, record: TableGradient, numbers: list[int]) -> None:
+        for number in numbers:
+            total = Collectives.of(self._ranks).sums[number]
+            grad = record.pending_sums.pop(number, None)
+            grad = torch.zeros(total.shape(), dtype=total.dtype, device=self._ranks.device) if grad is None else grad
+            mean = self._ranks.sum(grad.contiguous()) / self._ranks.size
+            record.add_dense(total.gradient_on_shard(record.table, mean))
+            record.wrote(0)
+
+    def _average_dense(self, record: TableGradient) -> None:
+        table, whole = record.table, record.pending_dense
+        if whole is None:
+            whole = torch.zeros(table.rows, table.width, dtype=torch.float32, device=self._ranks.device)
+        own = self._ranks.sum(whole)[table.placement.shard_of(self._ranks.rank).index]
+        record.add_dense(own.div_(self._ranks.size))
+        record.pending_dense = None
+        record.wrote(0)
 
     def _is_unsettled(self) -> bool:
         with unguarded():
-            return self._ranks.size > 1 and bool(self.backlog or self._to_average())
+            return bool(self.backlog or (self._may_be_pending and self._pending()))
 
     def begin_update(self, tables: Sequence[ShardedTable]) -> None:
         """Call before each optimizer's step, with its tables. No rank changes a shard that another still reads."""
-        if tables and self._ranks.size > 1:
-            place = f"the optimizer step of '{tables[0].name}'"
-            everyones = self._rendezvous.gather(place, lambda: (self._is_unsettled(), list(map(self.exists, tables))))
-            if any(unsettled for unsettled, _ in everyones):
-                self._exchange(self._agree(place))
-                everyones = self._rendezvous.gather(place, lambda: (False, list(map(self.exists, tables))))
-            for table, *exists in zip(tables, *(exists for _, exists in everyones), strict=True):
-                if any(exists) and not all(exists):
-                    raise RuntimeError(
-                        f"The ranks are out of step: rank {exists.index(False)} dropped the gradient of table "
-                        f"'{table.name}', and rank {exists.index(True)} kept it. Zero gradients on every rank alike."
-                    )
+        if not tables or self._ranks.size == 1:
+            return
+
+        def standing() -> tuple[list[bool], list[int], bool]:
+            return list(map(self.exists, tables)), [table.edits for table in tables], self._is_unsettled()
+
+        place = f"the optimizer step of '{tables[0].name}'"
+        everyones = self._rendezvous.gather(place, standing)
+        if any(unsettled for _, _, unsettled in everyones):
+            self._synchronize(place)
+            everyones = self._rendezvous.gather(place, standing)
+        for index, table in enumerate(tables) if any(other != everyones[0] for other in everyones) else ():
+            exists = [exists[index] for exists, _, _ in everyones]
+            if any(exists) and not all(exists):
+                raise RuntimeError(
+                    f"The ranks are out of step: rank {exists.index(False)} dropped the gradient of table "
+                    f"'{table.name}', and rank {exists.index(True)} kept it. Zero gradients on every rank alike."
+                )
+            if len({edits[index] for _, edits, _ in everyones}) > 1:
+                raise RuntimeError(
+                    f"The ranks are out of step: they changed the weight of table '{table.name}' in different ways. "
+                    "It is sharded, so make the same change on every rank."
+                )
 
     def final(self, tables: Sequence[ShardedTable]) -> list[Gradient]:
-        """The gradients of the global batch, for this rank's shards. `begin_update` comes first."""
-        return [record.gradient for record in map(self.current, tables) if record is not None]
+        """The gradients of the global batch, for an update of this rank's shards. `begin_update` comes first."""
+        for table in tables:
+            table.writes += 1
+        return [self.open(table).for_kernel() for table in tables]
 
     def scale(self, table: ShardedTable, factor: Tensor | float) -> None:
-        record = self.current(table)
-        assert record is not None
-        self.settle()
-        record.scale(factor)
+        self.open(table).scale(factor)
 
     def settle(self) -> None:
         """Make sure that no part of a gradient is still on its way. The other ranks need not be doing the same."""
-        if self._is_unsettled():
+        if self._ranks.size > 1 and self._is_unsettled():
             self._ask(("settle",), "the tables' gradients")
 
     def norm(self, record: TableGradient, order: float) -> Tensor:
         """The norm of the whole table's gradient, over all ranks."""
         self.settle()
-        gradient, table = record.gradient, record.table
         with unguarded():
-            is_current = self.current(table) is record
-        by_kernel = is_current and order == 2.0 and gradient.clip == math.inf
-        if not by_kernel:
-            if table.replicated:
-                return self._norm_of_rows(record, order)
-            if is_current:
-                norm: Tensor = self._ask(("rows", self._numbers[table], order), f"the gradient of '{table.name}'")
-                return norm
-            self._rendezvous.meet(f"the norm of an earlier gradient of '{table.name}'")
-            return self._norm_of_rows(record, order)
+            is_current = self.current(record.table) is record
+        table = record.table
+        if table.replicated and (order != 2.0 or record.is_dense or not is_current):
+            return norms.of_rows(record, order, self._ranks)
+        if order != 2.0 or not is_current:
+            job = "rows", self._numbers[table], order
+            norm: Tensor = self._ask(job, f"a norm of '{table.name}'") if is_current else record.shown().norm(order)
+            return norm
         if record.squares is None:
             self._ask(("squares",), "the norms of the tables' gradients")
         assert record.squares is not None
-        norm = record.squares.sqrt().float()
-        return norm if gradient.scale is None else norm * gradient.scale.abs()
+        return record.squares.sqrt().float()
 
     def _ask(self, job: tuple[Any, ...], what: str) -> Any:
         request = Request(self._server, job, what, digest(job))
         return self._rendezvous.ask(request, partial(self.serve, job), if_all_ask=partial(self._run, job))
 
     def serve(self, job: tuple[Any, ...]) -> Any:
-        if job != ("settle",) and len(set(self._ranks.gather(self._edits()))) > 1:
+        with unguarded():
+            edits = [record and record.edits for record in map(self.current, self._tables)]
+        if job != ("settle",) and any(other != edits for other in self._ranks.gather(edits)):
             raise RuntimeError(
                 "The ranks are out of step: only some asked for the norm of a table's gradient, and the others have "
                 "gone on to change it. Make that call on every rank."
@@ -188,36 +279,19 @@ class Gradients:
     def state(self) -> None:
         """`serve` checks for itself, since gradients that have not settled may differ."""
 
-    def _edits(self) -> tuple[Any, ...]:
-        with unguarded():
-            return tuple(r and (r.gradient.scale is None, r.gradient.clip) for r in map(self.current, self._tables))
-
     def _run(self, job: tuple[Any, ...]) -> Any:
         with unguarded(), torch.no_grad():
             match job:
                 case ("settle",):
-                    return self._exchange(self._agree("a read of the tables' gradients"))
+                    return self._synchronize("a read of the tables' gradients")
                 case ("rows", number, order):
-                    record = self.current(self._tables[number])
-                    assert record is not None
-                    return self._norm_of_rows(record, order)
+                    return norms.of_rows(self.open(self._tables[number]), order, self._ranks)
                 case _:
-                    return self._measure()
+                    return norms.measure(list(filter(None, map(self.current, self._tables))), self._kernel, self._ranks)
 
-    def _measure(self) -> None:
-        """Find the squared norms of all tables at once, since whoever asks for one goes on to ask for the rest."""
-        by_dtype: dict[torch.dtype, list[TableGradient]] = defaultdict(list)
-        for record in filter(None, map(self.current, self._tables)):
-            by_dtype[record.table.dtype].append(record)
-        squares = torch.cat([self._kernel.squared_norms([r.gradient for r in same]) for same in by_dtype.values()])
-        total = self._ranks.sum(squares.clone())
-        for record, own, summed in zip((r for same in by_dtype.values() for r in same), squares, total, strict=True):
-            record.squares = own if record.table.replicated else summed
-
-    def _norm_of_rows(self, record: TableGradient, order: float) -> Tensor:
-        sizes = torch.nn.functional.pad(sum_per_row(record.gradient)[1].flatten(), (0, 1)).abs().double()
-        largest = order == math.inf
-        total = sizes.max() if largest else sizes.pow(order).sum()
-        if not record.table.replicated:
-            dist.all_reduce(total, dist.ReduceOp.MAX if largest else dist.ReduceOp.SUM, self._ranks.group)
-        return (total if largest else total.pow(1 / order)).float()
+    def lend(self, key: int) -> Values | None:
+        """This rank's shard of a gradient whose values only another rank has asked for."""
+        with unguarded():
+            records = [record for record in map(self.current, self._tables) if record and record.table.held]
+        shown = next((record.shown() for record in records if digest(record.key()) == key), None)
+        return shown.held if isinstance(shown, TableTensor) else None

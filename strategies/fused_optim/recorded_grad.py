@@ -1,49 +1,16 @@
 """What ``weight.grad`` is for a fused table."""
 
-import math
 from collections.abc import Callable
 from typing import Any, Protocol
 
 import torch
 from torch import Tensor
+from torch.utils._pytree import tree_map_only
 
-from lightning_rec.strategies.tables.table import ShardedTable
-from lightning_rec.tbe.rows import lookup_of_rows, sum_per_row
-from lightning_rec.tbe.spec import Gradient, Lookup
+from lightning_rec.strategies.fused_optim.table_gradient import TableGradient
+from lightning_rec.strategies.weights.operators import describes, is_in_place, name_of
 
-_DESCRIBES = frozenset(
-    {"__get__", "__hash__", "__len__", "dim", "is_complex", "is_floating_point", "numel", "requires_grad_", "size"}
-)
-_CHANGES_NOTHING = frozenset({"contiguous", "detach", "detach_", "flatten", "float"})
-
-
-class TableGradient:
-    """One value of a table's gradient, for this rank's shard. Zeroing starts another."""
-
-    def __init__(self, table: ShardedTable) -> None:
-        self.table = table
-        self.gradient = Gradient(table.local)
-        self.lookups = self.gradient.lookups
-        self.of_this_rank: list[Lookup] = []
-        """Lookups in a replicated table that have not been averaged over the ranks yet."""
-        self.awaits_average = False
-        self.squares: Tensor | None = None
-        """The squared norm of the whole table's lookups, once it has been measured."""
-
-    def scale(self, factor: Tensor | float) -> None:
-        gradient = self.gradient
-        if gradient.clip < math.inf:
-            self.make_additive()
-        if gradient.scale is None:
-            gradient.scale = torch.ones((), dtype=torch.float32, device=gradient.table.weight.device)
-        gradient.scale = gradient.scale * (factor.reshape(()).float() if isinstance(factor, Tensor) else factor)
-
-    def make_additive(self) -> None:
-        """Apply a scale or clip to what has been recorded, so that it does not reach what comes later."""
-        gradient = self.gradient
-        if gradient.scale is not None or gradient.clip < math.inf:
-            self.lookups[:] = [lookup_of_rows(gradient.table, *sum_per_row(gradient))]
-            gradient.scale, gradient.clip, self.squares = None, math.inf, None
+_CHANGES_NOTHING = frozenset({"contiguous", "data", "detach", "detach_", "float"})
 
 
 class Owner(Protocol):
@@ -53,61 +20,81 @@ class Owner(Protocol):
 
     def norm(self, record: TableGradient, order: float) -> Tensor: ...
 
+    def add_dense(self, record: TableGradient, grad: Tensor) -> None: ...
+
 
 class RecordedGrad(Tensor):
     """A tensor with no storage, which stands for the lookups that backward recorded.
 
-    It does what training code asks of a gradient: norms, scaling, clipping, zeroing and tests for NaN. So torch's
-    clipping functions, its loss scaler and ``zero_grad`` reach the tables as they are, from Lightning or from the
-    user's own hooks. Anything else is an error, never a wrong number.
+    Norms, scaling, clipping, zeroing and tests for NaN are notes on that record. So torch's clipping functions, its
+    loss scaler and ``zero_grad`` reach the tables as they are. Any other call gets the dense gradient, built then.
     """
 
     record: TableGradient
     owner: Owner
+    makes_table_tensors = True
 
     def __new__(cls, record: TableGradient, owner: Owner) -> "RecordedGrad":
-        weight = record.table.local.weight
-        grad: RecordedGrad = Tensor._make_wrapper_subclass(cls, weight.shape, dtype=torch.float32, device=weight.device)
+        table = record.table
+        shape, device = (table.rows, table.width), table.local.weight.device
+        grad: RecordedGrad = Tensor._make_wrapper_subclass(cls, shape, dtype=torch.float32, device=device)
         grad.record, grad.owner = record, owner
         return grad
 
     def __repr__(self) -> str:  # type: ignore[override]
         return f"Recorded gradient of table '{self.record.table.name}'"
 
+    def __deepcopy__(self, memo: Any) -> Tensor:
+        return self.clone()
+
+    def __reduce_ex__(self, protocol: Any) -> Any:
+        return _values(self).__reduce_ex__(protocol)
+
     @classmethod
     def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        name, kwargs = func.__name__, kwargs or {}
-        if name in _CHANGES_NOTHING or (name == "__get__" and func.__self__.__name__ == "data"):
-            return args[0]
-        if name in _DESCRIBES or (name == "__set__" and func.__self__.__name__ == "grad"):
+        name, kwargs, is_first = name_of(func), kwargs or {}, bool(args) and isinstance(args[0], cls)
+        if describes(func):
             with torch._C.DisableTorchFunctionSubclass():
                 return func(*args, **kwargs)
-        if name in _ON_LISTS:
-            return _on_list(func, _ON_LISTS[name], *args, **kwargs)
-        if name in _OPERATIONS and isinstance(args[0], cls):
+        if is_first and name == "data" and func.__name__ == "__set__":
+            if args[1] is not args[0]:
+                _values(args[0]).copy_(args[1])
+            return None
+        if is_first and name in _CHANGES_NOTHING:
+            return args[0]
+        result = NotImplemented
+        if name in _ON_LISTS and not any(isinstance(arg, list | tuple) for arg in args[1:]):
+            result = _on_list(func, _ON_LISTS[name], *args, **kwargs)
+        elif is_first and name in _OPERATIONS:
             result = _OPERATIONS[name](*args, **kwargs)
-            if result is not NotImplemented:
-                return result
-        raise _unsupported(name, args)
+        if result is not NotImplemented:
+            return result
+        dense_args, dense_kwargs = tree_map_only(cls, _values, (args, kwargs))
+        result = func(*dense_args, **dense_kwargs)
+        return args[0] if is_first and is_in_place(name) else result
 
     @classmethod
     def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
-        raise _unsupported(str(func), args)
+        """Only calls from C++ get here. That of ``add_`` is autograd's, with a gradient through the weight itself."""
+        if func is torch.ops.aten.add_.Tensor and isinstance(args[0], cls):
+            args[0].owner.add_dense(args[0].record, args[1])
+            return args[0]
+        args, kwargs = tree_map_only(cls, _values, (args, kwargs or {}))
+        return func(*args, **kwargs)
 
 
-def _unsupported(name: str, args: Any) -> NotImplementedError:
-    table = next(leaf.record.table for leaf in torch.utils._pytree.tree_leaves(args) if isinstance(leaf, RecordedGrad))
-    return NotImplementedError(
-        f"Table '{table.name}' is fused, so its gradient is never stored in full, and this call of `{name}` cannot be "
-        "applied to it. It takes norms, mul_ and div_ by a number, a symmetric clamp_, zero_, isnan, isinf and "
-        f"isfinite. For anything else, keep it an ordinary parameter with RecShardedStrategy(exclude=['{table.name}'])."
-    )
+def _values(grad: RecordedGrad) -> Tensor:
+    grad.owner.settle()
+    return grad.record.shown()
 
 
-def _norm(grad: RecordedGrad, order: Any = None, dim: Any = None, *_: Any, **options: Any) -> Any:
+def _norm(
+    grad: RecordedGrad, order: Any = None, dim: Any = None, keepdim: bool = False, *_: Any, **options: Any
+) -> Any:
     order = options.get("p", options.get("ord", order))
-    order = 2.0 if order in (None, "fro") else float(order)
-    return grad.owner.norm(grad.record, order) if dim is None and order > 0 else NotImplemented
+    if dim is not None or keepdim or order == "nuc" or (order not in (None, "fro") and order <= 0):
+        return NotImplemented
+    return grad.owner.norm(grad.record, 2.0 if order in (None, "fro") else float(order)).to(options.get("dtype"))
 
 
 def _scale(grad: RecordedGrad, factor: Tensor | float) -> Any:
@@ -118,21 +105,22 @@ def _scale(grad: RecordedGrad, factor: Tensor | float) -> Any:
     return grad
 
 
-def _divide(grad: RecordedGrad, divisor: Tensor | float) -> Any:
-    return _scale(grad, 1 / divisor)
+def _divide(grad: RecordedGrad, divisor: Tensor | float, **options: Any) -> Any:
+    is_number = not isinstance(divisor, Tensor) or divisor.numel() == 1
+    return _scale(grad, 1 / divisor) if is_number and not options else NotImplemented
 
 
 def _clamp(grad: RecordedGrad, *args: Any, **options: Any) -> Any:
     low, high = (*args, *(options.get(name) for name in ("min", "max")[len(args) :]))
-    if low is None or high is None or low != -high:
+    if not (isinstance(low, int | float) and isinstance(high, int | float) and low == -high):
         return NotImplemented
     grad.owner.settle()
-    grad.record.gradient.clip = min(grad.record.gradient.clip, float(high))
+    grad.record.clip(float(high))
     return grad
 
 
 def _zero(grad: RecordedGrad) -> RecordedGrad:
-    grad.record = TableGradient(grad.record.table)
+    grad.record.zero()
     return grad
 
 
@@ -141,9 +129,24 @@ def _unscale(grad: RecordedGrad, found_inf: Tensor, inverse_scale: Tensor) -> No
     _scale(grad, inverse_scale)
 
 
-def _test(predicate: Callable[[Tensor], Tensor]) -> Callable[[RecordedGrad], Tensor]:
-    """One answer for the whole table, which is what ``.any()`` or ``.all()`` would make of a full one."""
-    return lambda grad: predicate(_norm(grad)).reshape(1, 1)
+class _Uniform(Tensor):
+    """One truth value, expanded. Its ``any()`` and ``all()`` do not read it a table's size times."""
+
+    @classmethod
+    def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        with torch._C.DisableTorchFunctionSubclass():
+            if func.__name__ in ("any", "all") and len(args) == 1 and not kwargs:
+                return args[0][0, 0].clone()
+            return func(*args, **kwargs or {})
+
+
+def _test(if_finite: bool) -> Callable[[RecordedGrad], Any]:
+    def test(grad: RecordedGrad) -> Any:
+        if not _norm(grad).isfinite():
+            return NotImplemented
+        return torch.tensor(if_finite, device=grad.device).expand(grad.shape).as_subclass(_Uniform)
+
+    return test
 
 
 def _on_list(func: Any, operation: Callable[..., Any], tensors: list[Tensor], *args: Any, **kwargs: Any) -> Any:
@@ -157,12 +160,13 @@ _OPERATIONS: dict[str, Callable[..., Any]] = {
     "linalg_vector_norm": _norm,
     "mul_": _scale,
     "div_": _divide,
+    "__idiv__": _divide,
     "clamp_": _clamp,
     "clip_": _clamp,
     "zero_": _zero,
-    "isnan": _test(torch.isnan),
-    "isinf": _test(torch.isinf),
-    "isfinite": _test(torch.isfinite),
+    "isnan": _test(False),
+    "isinf": _test(False),
+    "isfinite": _test(True),
 }
 _ON_LISTS: dict[str, Callable[..., Any]] = {
     "_foreach_norm": _norm,

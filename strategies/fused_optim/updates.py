@@ -168,7 +168,6 @@ class FusedUpdates:
                 gradients = self._gradients.final(due)
                 steps = [step for group, tables in groups if tables for step in self._steps(optimizer, group, tables)]
                 self._apply(optimizer, due, list(zip(gradients, steps, strict=True)))
-                self._gradients.version += 1
             # With no gradient, torch's own step passes the tables by.
             self._hidden = [(table.parameter, table.parameter.grad) for table in due]
             for parameter, _ in self._hidden:

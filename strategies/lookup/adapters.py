@@ -59,14 +59,20 @@ class ModuleAdapter:
 
 
 class EmbeddingAdapter(ModuleAdapter):
+    """Also serves ``weight[ids]``, which has no padding."""
+
     joinable = True
 
     def __init__(self, table: ShardedTable) -> None:
         self.name, self._table = table.name, table
-        self.spec = LookupSpec((FeatureSpec(table.name, table),), pooled=False)
+        self.spec = LookupSpec((FeatureSpec(table.name, table, padding=table.padding_row),), pooled=False)
 
     def unpack(self, input: Tensor) -> Call:
-        return Call((self._table.module.padding_idx,), (_tensor(input, self.name),))
+        return Call((self._table.padding_row,), (_tensor(input, self.name),))
+
+    def spec_of(self, call: Call) -> LookupSpec:
+        (feature,), (padding,) = self.spec.features, call.options
+        return self.spec if padding == feature.padding else LookupSpec((feature._replace(padding=padding),), False)
 
     def read(self, call: Call) -> JaggedIds:
         ids = as_ids(call.tensors[0], [self.name])

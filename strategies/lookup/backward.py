@@ -15,10 +15,11 @@ from torch import Tensor
 from lightning_rec._common.ranks import Ranks
 from lightning_rec._compat import torch as _torch
 from lightning_rec.strategies.fused_optim.gradients import Gradients
-from lightning_rec.strategies.fused_optim.recorded_grad import TableGradient
 from lightning_rec.strategies.lookup.plan import ALL, ComputedLookup, LookupPlan, PendingLookup
 from lightning_rec.strategies.tables.jagged_ids import JaggedIds
 from lightning_rec.strategies.tables.table import unguarded
+from lightning_rec.tbe.rows import sum_per_row
+from lightning_rec.tbe.spec import Feature, Gradient, Layout, Lookup, Table
 
 Summary = dict[int, tuple[list[int], bool]]
 """By the number of each lookup that a rank reached: the features that took a gradient, and whether it is spent."""
@@ -29,8 +30,8 @@ class _Arrived:
     """The gradients of one lookup's outputs, on the rank that asked for it."""
 
     grads: dict[int, Tensor] = field(default_factory=dict)
-    targets: dict[int, TableGradient] = field(default_factory=dict)
-    """What each feature adds to. If ``weight.grad`` is another by the time of the exchange, it has been zeroed."""
+    targets: dict[int, object] = field(default_factory=dict)
+    """The features that take them. For an exchange, each has the token that its table's gradient had then."""
 
 
 class Backlog:
@@ -67,7 +68,8 @@ class Backlog:
             _torch.after_backward(self._after_backward)
         features = lookup.plan.spec.features
         arrived = self._arrived.setdefault(lookup, _Arrived())
-        targets = {position: self._gradients.open(features[position].table) for position in used}
+        exchanges = lookup.plan.exchanges
+        targets = {p: self._gradients.open(features[p].table).token if exchanges else None for p in used}
         if arrived.targets.keys() & targets.keys() or ALL in arrived.grads:
             self._drop_zeroed(lookup, arrived)
             earlier = lookup.columns(arrived.grads[ALL]) if ALL in arrived.grads else arrived.grads
@@ -81,7 +83,6 @@ class Backlog:
         self._own_gradients()
         for lookup in [lookup for lookup in self._arrived if not lookup.plan.exchanges]:
             arrived = self._arrived.pop(lookup)
-            self._drop_zeroed(lookup, arrived)
             with unguarded(), torch.no_grad():
                 lookup.backward(arrived.grads, sorted(arrived.targets))
 
@@ -100,7 +101,11 @@ class Backlog:
     def _drop_zeroed(self, lookup: ComputedLookup, arrived: _Arrived) -> None:
         features, current = lookup.plan.spec.features, self._gradients.current
         with unguarded():
-            arrived.targets = {p: t for p, t in arrived.targets.items() if current(features[p].table) is t}
+            arrived.targets = {
+                position: token
+                for position, token in arrived.targets.items()
+                if token is None or token is getattr(current(features[position].table), "token", None)
+            }
 
     def summary(self) -> Summary:
         self._after_backward()
@@ -149,13 +154,30 @@ class _Lookup(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, *grads: Tensor | None) -> tuple[Tensor | None, ...]:
         given = {position: grad for position, grad in zip(ctx.positions, grads, strict=True) if grad is not None}
-        used = [
-            position
-            for position, (node, _) in zip(ctx.trainable, ctx.next_functions, strict=False)
-            if (position in given or ALL in given) and _torch.will_accumulate(node)
-        ]
+        lookup, used, seen = ctx.lookup, [], {}
+        features = lookup.plan.spec.features
+        for position, (node, _) in zip(ctx.trainable, ctx.next_functions, strict=False):
+            if position in given or ALL in given:
+                use = _torch.use_of_gradient(node, features[position].table.parameter)
+                if use is _torch.Use.ACCUMULATE:
+                    used.append(position)
+                elif use is _torch.Use.VALUE:
+                    own = given[position] if position in given else lookup.columns(given[ALL])[position]
+                    seen[position] = _dense_gradient(lookup, position, own)
         if used:
             with unguarded():
-                ctx.backlog.receive(ctx.lookup, given, used)
+                ctx.backlog.receive(lookup, given, used)
         anchor = ctx.backlog.anchor
-        return None, *[None] * len(ctx.trainable), None if anchor is None else torch.zeros_like(anchor)
+        return None, *map(seen.get, ctx.trainable), None if anchor is None else torch.zeros_like(anchor)
+
+
+def _dense_gradient(lookup: ComputedLookup, position: int, grad: Tensor) -> Tensor:
+    """For a hook or ``autograd.grad``: what this rank's samples give one feature's whole table, as under DDP."""
+    name, table, mean, padding = lookup.plan.spec.features[position]
+    if table.held is not None:
+        table.held.require_room(table.rows, "A hook on the weight, or autograd.grad,")
+    bags, dense = lookup.bags.select([position]), grad.new_zeros(table.rows, table.width)
+    whole = Table(name, dense)
+    ids = bags.ids if padding is None else bags.ids.where(bags.ids != padding, -1)
+    layout = Layout([Feature(name, whole, mean)], lookup.plan.spec.pooled)
+    return dense.index_add_(0, *sum_per_row(Gradient(whole, [Lookup(layout, ids, bags.offsets, bags.weights, grad)])))

@@ -28,7 +28,7 @@ class CollectionAdapter(ModuleAdapter):
         configs = [config for config, _ in members(collection)]
         self.name, self._pooled = name, isinstance(collection, EmbeddingBagCollection)
         self._features = [
-            FeatureSpec(feature, table, getattr(table.module, "mode", None) == "mean")
+            FeatureSpec(feature, table, getattr(table.module, "mode", None) == "mean", table.padding_row)
             for config, table in zip(configs, tables, strict=True)
             for feature in config.feature_names
         ]
@@ -39,16 +39,16 @@ class CollectionAdapter(ModuleAdapter):
             refuse_weighted_mean(self._features)
         self.concatenated = self._pooled and not self._unfused
         self._names = tuple(feature.name for feature in fused)
-        self._modes = [(t, t.module, getattr(t.module, "mode", None)) for t in tables if t not in unfused]
+        self._members = [(t, t.module, _options(t.module)) for t in tables if t not in unfused]
         self._widths = [feature.table.width for feature in self._features]
         self._outputs = [output for outputs in get_embedding_names_by_table(configs) for output in outputs]
         self._with_ids = not self._pooled and collection.need_indices()
 
     def needs_its_members(self) -> bool:
         """Whether some fused table's module has to be called, because the user has hooked into it or changed it."""
-        for table, module, mode in self._modes:
+        for table, module, options in self._members:
             hooked = module._forward_hooks or module._forward_pre_hooks or module._backward_hooks
-            if (hooked and _has_users_hooks(module)) or vars(module).get("mode") != mode or not table.fits_kernels():
+            if (hooked and _has_users_hooks(module)) or _options(module) != options or not table.fits_kernels():
                 return True
         return False
 
@@ -117,7 +117,7 @@ class CollectionAdapter(ModuleAdapter):
         lengths = dict(zip(keys, every.view(len(keys), every.numel() // len(keys)), strict=True))
         return {
             output: JaggedTensor(values, features[name].values() if self._with_ids else None, lengths[name])
-            for output, (name, _, _), values in zip(self._outputs, self._features, embeddings, strict=True)
+            for output, (name, *_), values in zip(self._outputs, self._features, embeddings, strict=True)
         }
 
     def _with_unfused(self, fused: Sequence[Tensor], call: Call) -> list[Tensor]:
@@ -130,6 +130,10 @@ class CollectionAdapter(ModuleAdapter):
             values = module(own.ids, own.offsets, own.weights) if self._pooled else module(own.ids)
             embeddings.insert(position, values.float())
         return embeddings
+
+
+def _options(module: nn.Module) -> tuple[Any, ...]:
+    return vars(module).get("mode"), module.padding_idx
 
 
 def _has_users_hooks(module: nn.Module) -> bool:

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from lightning_rec._common.rendezvous import Rendezvous, Request
 from lightning_rec.strategies.fused_optim.gradients import Gradients
-from lightning_rec.strategies.lookup.adapters import Call, ModuleAdapter
+from lightning_rec.strategies.lookup.adapters import Call, EmbeddingAdapter, ModuleAdapter
 from lightning_rec.strategies.lookup.backward import Backlog
 from lightning_rec.strategies.lookup.plan import ALL, ComputedLookup, LookupPlan, LookupSpec, PendingLookup
 from lightning_rec.strategies.tables.jagged_ids import FeatureSpec, JaggedIds
@@ -31,6 +31,7 @@ class Dispatcher:
         self.prefetched: Prefetched | None = None
         """Set for the length of a training step."""
         self._tables = {table.path: table for table in tables}
+        self._sharded = [table for table in tables if not table.replicated]
         self._plans: dict[LookupSpec, LookupPlan] = {}
         self._server, self._exchanges = self.rendezvous.register(self), 0
 
@@ -50,6 +51,11 @@ class Dispatcher:
         embeddings = None if self.prefetched is None else self.prefetched.take(adapter, args, call)
         return adapter.output(self.look_up(adapter, call) if embeddings is None else embeddings, call, *args)
 
+    def rows(self, table: ShardedTable, ids: Tensor, padding: int | None) -> Tensor:
+        """``weight[ids]``."""
+        adapter, call = EmbeddingAdapter(table), Call((padding,), (ids,))
+        return adapter.output(self.look_up(adapter, call), call, ids)
+
     def look_up(
         self, adapter: ModuleAdapter, call: Call, ahead: tuple[int, Callable[[], Sequence[Tensor]]] | None = None
     ) -> Sequence[Tensor]:
@@ -58,8 +64,12 @@ class Dispatcher:
             plan, run = self._prepare(adapter, call)
             if not plan.exchanges:
                 return run()
-            return self.rendezvous.ask(Request(self._server, plan.portable, _what(adapter), plan.tag), run)
-        request = Request(self._server, self.plan(adapter.spec_of(call)).portable, _what(adapter), ahead[0])
+            return self.rendezvous.ask(
+                Request(self._server, plan.portable, _what(adapter), plan.tag + self.state()), run
+            )
+        request = Request(
+            self._server, self.plan(adapter.spec_of(call)).portable, _what(adapter), ahead[0] + self.state()
+        )
         return self.rendezvous.ask(request, lambda: self._prepare(adapter, call)[1](), ahead[1])
 
     def _prepare(self, adapter: ModuleAdapter, call: Call) -> tuple[LookupPlan, Callable[[], Sequence[Tensor]]]:
@@ -111,11 +121,11 @@ class Dispatcher:
         self.numbered(PendingLookup(plan, bags).run(training=False))
 
     def state(self) -> int:
-        return sum(table.writes for table in self._tables.values() if not table.replicated)
+        return sum(table.edits for table in self._sharded) % 2**56
 
     def _plan_of(self, portable: Any) -> LookupPlan:
         features, pooled, weighted = portable
-        features = tuple(FeatureSpec(name, self._tables[path], mean) for name, path, mean in features)
+        features = tuple(FeatureSpec(name, self._tables[path], *rest) for name, path, *rest in features)
         return self.plan(LookupSpec(features, pooled, weighted))
 
 

@@ -29,12 +29,6 @@ class ShardedModule(nn.Module):
 
     def __reduce_ex__(self, protocol: Any) -> tuple[Any, ...]:
         """A copy or a pickle is of the plain module."""
-        for _, table, _ in self._rec.adapter.spec.features:
-            if not table.replicated:
-                raise TypeError(
-                    f"Table '{table.name}' is sharded over several ranks, so the model cannot be copied or pickled. "
-                    "Use trainer.save_checkpoint() or state_dict()."
-                )
         state = {name: value for name, value in vars(self).items() if name not in ("_rec", "_compiled_call_impl")}
         return object.__new__, (self._rec.plain_class,), state
 
@@ -42,51 +36,29 @@ class ShardedModule(nn.Module):
 class _ShardedTableModule(ShardedModule):
     # A lookup's sizes change with every batch, so compiling it would mean compiling at every step.
     @torch.compiler.disable  # type: ignore[untyped-decorator]
-    def _look_up(self, *args: Any) -> Any:
-        table = self._rec.table
+    def _look_up(self, plain: Callable[..., Tensor], *args: Any) -> Tensor:
+        table, dispatcher = self._rec.table, self._rec.dispatcher
         assert table is not None
-        if not table.fits_kernels():
-            raise NotImplementedError(f"Table '{table.name}' was given max_norm, scale_grad_by_freq or mode='max'.")
-        return self._rec.dispatcher.call(self._rec.adapter, *args)
+        # Otherwise torch's own function gets the weight, whatever that is by now.
+        result: Tensor = dispatcher.call(self._rec.adapter, *args) if table.fits_kernels() else plain(self, *args)
+        return result
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
         """The plan decides a table's device and type, so ``.to()`` passes it by."""
-        return self
-
-    def _save_to_state_dict(self, destination: dict[str, Any], prefix: str, keep_vars: bool) -> None:
         table = self._rec.table
-        assert table is not None
-        if table.replicated:
-            super()._save_to_state_dict(destination, prefix, keep_vars)
-        else:
-            destination[f"{prefix}weight"] = table.describe(table.local.weight)
-
-    def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *args: Any) -> None:
-        table, key = self._rec.table, f"{prefix}weight"
-        assert table is not None
-        table.writes += 1
-        if table.replicated:
-            return super()._load_from_state_dict(state_dict, prefix, *args)
-        _, _, missing_keys, _, errors = args
-        if key not in state_dict:
-            missing_keys.append(key)
-        elif tuple(state_dict[key].shape) != (table.rows, table.width):
-            errors.append(
-                f"{key} has shape {tuple(state_dict[key].shape)}, but the table is {table.rows, table.width}."
-            )
-        else:
-            table.local.weight.copy_(table.local_part(state_dict[key]).detach())
+        is_ours = table is not None and self._parameters["weight"] is table.parameter and not table.is_released
+        return self if is_ours else super()._apply(fn, recurse)
 
 
 class ShardedEmbedding(_ShardedTableModule, nn.Embedding):
     def forward(self, input: Tensor) -> Tensor:
-        rows: Tensor = self._look_up(input)
+        rows: Tensor = self._look_up(nn.Embedding.forward, input)
         return rows
 
 
 class ShardedEmbeddingBag(_ShardedTableModule, nn.EmbeddingBag):
     def forward(self, input: Tensor, offsets: Tensor | None = None, per_sample_weights: Tensor | None = None) -> Tensor:
-        pooled: Tensor = self._look_up(input, offsets, per_sample_weights)
+        pooled: Tensor = self._look_up(nn.EmbeddingBag.forward, input, offsets, per_sample_weights)
         return pooled
 
 

@@ -28,7 +28,7 @@ class LookupSpec(NamedTuple):
 
     def portable(self) -> tuple[Any, ...]:
         """The same, in terms that another rank understands."""
-        return tuple((name, table.path, mean) for name, table, mean in self.features), self.pooled, self.weighted
+        return tuple((name, table.path, *rest) for name, table, *rest in self.features), self.pooled, self.weighted
 
 
 class LookupPlan:
@@ -98,8 +98,6 @@ class PendingLookup:
         return [*own, *(holder for _, holders in received for holder in holders)]
 
     def compute(self, training: bool) -> "ComputedLookup":
-        for table in self.plan.tables:
-            table.follow_parameter()
         with torch.no_grad():
             shares = zip(self._shares, self._progress, strict=True)
             waits = [sharding.compute(bags, progress, training) for (sharding, bags), progress in shares]

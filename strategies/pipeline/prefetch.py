@@ -83,7 +83,7 @@ class _Group:
             spec = spec._replace(features=tuple(features))
         self.pending = PendingLookup(dispatcher.plan(spec), JaggedIds.join(parts, spec.pooled), check_now=True)
         self._lookup: ComputedLookup | None = None
-        self._early: dict[int, tuple[Tensor, ShardedTable, tuple[int, int]]] = {}
+        self._early: dict[int, tuple[Tensor, ShardedTable, int]] = {}
         """Embeddings whose calls are still to come, with how their table stood when they were read."""
 
     def take(self, index: int, call: Call, tag: int) -> Sequence[Tensor] | None:
@@ -95,7 +95,7 @@ class _Group:
             return None
         values, table, stamp = self._early.pop(index)
         table.stop_watching()
-        unchanged = stamp == (table.writes, self._dispatcher.gradients.version) and table.is_in_place()
+        unchanged = stamp == table.writes
         return self._with_gradient(index, values) if unchanged else None
 
     def _compute(self, index: int) -> Sequence[Tensor]:
@@ -106,9 +106,9 @@ class _Group:
             values = lookup.per_feature() if len(self._adapters) > 1 else None
         if values is None:
             return dispatcher.embeddings(lookup, self._adapters[0].concatenated)
-        for other, (_, table, _) in enumerate(plan.spec.features):
+        for other, (_, table, *_) in enumerate(plan.spec.features):
             if other != index and table.watch():
-                self._early[other] = values[other], table, (table.writes, dispatcher.gradients.version)
+                self._early[other] = values[other], table, table.writes
         return self._with_gradient(index, values[index])
 
     def _with_gradient(self, index: int, values: Tensor) -> Sequence[Tensor]:

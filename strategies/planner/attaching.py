@@ -1,8 +1,9 @@
 """Routes the lookups of a model's modules to the dispatcher, and makes plain modules of them again."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from functools import partial
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -16,7 +17,7 @@ from lightning_rec.strategies.lookup.adapters import (
 )
 from lightning_rec.strategies.lookup.dispatcher import Dispatcher
 from lightning_rec.strategies.tables.discovery import Found
-from lightning_rec.strategies.tables.table import ShardedTable, direct_use_error
+from lightning_rec.strategies.tables.table import ShardedTable
 
 
 def adapters_of(model: nn.Module, found: Found) -> dict[nn.Module, ModuleAdapter]:
@@ -54,7 +55,10 @@ def attach(adapters: Mapping[nn.Module, ModuleAdapter], found: Found, dispatcher
     for table in found.tables:
         if table.module in adapters:
             modules.attach(table.module, adapters[table.module], dispatcher, table)
-            _guard(table)
+            table.is_movable = dispatcher.kernels.owner(table.local) is dispatcher.kernels.native
+            table.look_up = partial(dispatcher.rows, table)
+            table.defer_sum = partial(dispatcher.gradients.defer_sum, table)
+            table.parameter.grad, table.parameter.grad_dtype = None, torch.float32
 
 
 def release(table: ShardedTable) -> None:
@@ -62,37 +66,19 @@ def release(table: ShardedTable) -> None:
     if table.ranks is not None:
         table.parameter.grad = None
         table.parameter.grad_dtype = table.parameter.dtype
-        table.parameter._backward_hooks = None
     # Dropped, so that the old storage does not outlive a move of the parameter.
-    table.ranks, table.local.weight = None, torch.empty(0)
+    table.ranks, table.local.weight, table.look_up, table.defer_sum = None, torch.empty(0), None, None
 
 
 @contextmanager
-def held(tables: Sequence[ShardedTable]) -> Iterator[None]:
-    """Inside this block, ``model.to()`` passes these tables by."""
-    for table in tables:
-        vars(table.module)["_apply"] = partial(_unchanged, table.module)
+def held(model: nn.Module, stays: Callable[[Tensor], bool]) -> Iterator[None]:
+    """Inside this block, ``model.to()`` passes by the parameters and buffers that are to stay."""
+    homes: list[dict[str, Any]] = [home for m in model.modules() for home in (m._parameters, m._buffers)]
+    hidden = [(home, name, t) for home in homes for name, t in home.items() if t is not None and stays(t)]
+    for home, name, _ in hidden:
+        home[name] = None
     try:
         yield
     finally:
-        for table in tables:
-            del vars(table.module)["_apply"]
-
-
-def _unchanged(module: nn.Module, *args: object, **kwargs: object) -> nn.Module:
-    return module
-
-
-def _guard(table: ShardedTable) -> None:
-    """Let the parameter take its recorded gradient, and no other."""
-
-    def refuse(grad: Tensor | None) -> None:
-        if grad is not None:
-            raise direct_use_error(table.name)
-
-    parameter, trainable = table.parameter, table.parameter.requires_grad
-    parameter.grad = None
-    parameter.grad_dtype = torch.float32
-    if table.replicated and not parameter._backward_hooks:
-        parameter.requires_grad_().register_hook(refuse)
-        parameter.requires_grad_(trainable)
+        for home, name, tensor in hidden:
+            home[name] = tensor

@@ -71,6 +71,7 @@ class Choices:
             groups[table].append((optimizer, group))
         self._unfuse(groups)
         steps = {table: [fused_step(*use) for use in groups[table]] for table in self._fused}
+        self._refuse_unfit_kinds(steps)
         may_replicate = not any(isinstance(o, SplitOptimizer) and o.separates_non_fused for o in optimizers)
         needs = [
             self._need(table, steps.get(table, []), bool(groups[table]), may_replicate) for table in self._found.tables
@@ -117,23 +118,30 @@ class Choices:
                 "AdamW and SparseAdam are fused, and SplitOptimizer gives one of them to the tables alone."
             )
 
-    def _need(self, table: ShardedTable, steps: list[Step], trained: bool, may_replicate: bool) -> TableConstraints:
-        forced, reason = self.forced_kind(table), self._found.unfused.get(table)
-        if reason:
-            asked_by_name = not isinstance(self._sharding, str)
-            if forced not in (None, "data_parallel") and (asked_by_name or reason.endswith("no fused form")):
-                raise ValueError(
+    def _refuse_unfit_kinds(self, steps: Mapping[ShardedTable, list[Step]]) -> None:
+        faults, asked_by_name = [], not isinstance(self._sharding, str)
+        for table in self._found.tables:
+            forced, reason = self.forced_kind(table), self._found.unfused.get(table)
+            if reason and forced not in (None, "data_parallel") and (asked_by_name or reason.endswith("no fused form")):
+                faults.append(
                     f"Table '{table.name}' cannot be sharded {forced}, because it is not fused ({reason}). Remove that "
                     "cause, or leave the table's sharding at 'auto', which replicates it."
                 )
+            row_wise_state = any(step.rule is Rule.ROW_WISE_ADAGRAD for step in steps.get(table, []))
+            if forced == "column_wise" and row_wise_state and self._ranks.size > 1:
+                faults.append(
+                    f"Table '{table.name}' cannot be column_wise under RowWiseAdagrad, which needs each row whole. "
+                    "Shard it row_wise or table_wise, or use Adagrad."
+                )
+        if faults:
+            raise ValueError("\n".join(faults))
+
+    def _need(self, table: ShardedTable, steps: list[Step], trained: bool, may_replicate: bool) -> TableConstraints:
+        forced, reason = self.forced_kind(table), self._found.unfused.get(table)
+        if reason:
             # Its optimizer may be any, so allow for as much state as Adam has.
             return TableConstraints(table, ("data_parallel",), (Rule.ADAM,) if trained else (), reason)
         row_wise_state = any(step.rule is Rule.ROW_WISE_ADAGRAD for step in steps)
-        if forced == "column_wise" and row_wise_state and self._ranks.size > 1:
-            raise ValueError(
-                f"Table '{table.name}' cannot be column_wise under RowWiseAdagrad, which needs each row whole. "
-                "Shard it row_wise or table_wise, or use Adagrad."
-            )
         unfit = {
             "column_wise": row_wise_state,
             "table_row_wise": self._ranks.per_node in (1, self._ranks.size),

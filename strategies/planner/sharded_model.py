@@ -3,7 +3,7 @@
 from collections.abc import Mapping, Sequence
 from contextlib import AbstractContextManager, ExitStack
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, cast
 from weakref import WeakSet
 
 import torch
@@ -19,9 +19,10 @@ from lightning_rec.strategies.lookup import modules
 from lightning_rec.strategies.lookup.dispatcher import Dispatcher
 from lightning_rec.strategies.planner import attaching
 from lightning_rec.strategies.planner.choices import Choices, PlanEntry
-from lightning_rec.strategies.tables.discovery import Selection, find_tables
+from lightning_rec.strategies.planner.newcomers import Newcomers
+from lightning_rec.strategies.tables.discovery import Selection, find_tables, named
 from lightning_rec.strategies.tables.kernels import Kernels
-from lightning_rec.strategies.tables.table import ShardedTable
+from lightning_rec.strategies.tables.table import MOST_GATHER_MB, ShardedTable
 
 _went_on_lazily = WeakSet[nn.Module]()
 """Tables whose last fit took the lazy rule from a checkpoint. A later ``test()`` may save that fit's optimizer."""
@@ -33,25 +34,34 @@ class Options:
     use_experimental_tbe: bool | None
     selection: Selection
     lazy_updates: bool | tuple[str, ...] = False
+    max_gather_mb: float = MOST_GATHER_MB
 
 
 class ShardedModel:
     """One model's tables under one Trainer call. In order: `held_in_place`, `plan`, `place_unfused`, `build`."""
 
     dispatcher: Dispatcher
+    newcomers: Newcomers
     updates: FusedUpdates | None = None
 
     def __init__(self, model: nn.Module, options: Options, ranks: Ranks) -> None:
         self._model, self.ranks = model, ranks
         attachments = {module: modules.attachment_of(module) for module in model.modules()}
         placed = {module: found.table for module, found in attachments.items() if found and found.table}
-        for table in placed.values():
-            if table.ranks is not None and not table.replicated and table.ranks.size != ranks.size:
-                raise RuntimeError(
-                    f"Table '{table.name}' is sharded over {table.ranks.size} ranks, but this Trainer has "
-                    f"{ranks.size}. Save a checkpoint, and pass it as ckpt_path with a new model."
-                )
+        for module, table in list(placed.items()):
+            table.follow_parameter()
+            if table.is_released or module.weight is not table.parameter:
+                modules.detach(module)
+                del placed[module]
         self._found = find_tables(model, options.selection, placed)
+        elsewhere = [t for t in self._found.tables if t.ranks and not t.replicated and t.ranks.size != ranks.size]
+        if elsewhere:
+            raise RuntimeError(
+                f"{named(elsewhere, 'is', 'are')} sharded over {cast(Ranks, elsewhere[0].ranks).size} ranks, but this "
+                f"Trainer has {ranks.size}. Save a checkpoint, and pass it as ckpt_path with a new model."
+            )
+        for table in self._found.tables:
+            table.most_gather_bytes = int(options.max_gather_mb * 2**20)
         self.tables, self.unfused = self._found.tables, self._found.unfused
         self._choices = Choices(
             self._found, ranks, options.sharding, options.use_experimental_tbe, options.lazy_updates
@@ -69,10 +79,12 @@ class ShardedModel:
         forced = self._choices.forced_kind
         return [t.module.weight for t in self.tables if t in self.unfused or forced(t) == "data_parallel"]
 
-    def held_in_place(self, fused_too: bool = True) -> AbstractContextManager[None]:
+    def held_in_place(self) -> AbstractContextManager[None]:
         """Keep ``model.to()`` from tables on meta, and from moving whole tables to where only their shards fit."""
-        fused = set(self.fused if fused_too else ())
-        return attaching.held([t for t in self.tables if t.parameter.is_meta or not t.replicated or t in fused])
+        held = {
+            id(t.parameter) for t in self.tables if t.parameter.is_meta or not t.replicated or t not in self.unfused
+        }
+        return attaching.held(self._model, lambda tensor: id(tensor) in held)
 
     def plan(self, optimizers: Sequence[Optimizer]) -> list[PlanEntry]:
         """Choose each table's place, kernel and rule, or refuse. Nothing is allocated yet."""
@@ -111,6 +123,7 @@ class ShardedModel:
             adapters = attaching.adapters_of(self._model, self._found)
             attaching.build_lookups(adapters, self._found, self.dispatcher)
         attaching.attach(adapters, self._found, self.dispatcher)
+        self.newcomers = Newcomers(self._model, fused, self.ranks)
         self.follow(optimizers)
 
     def follow(self, optimizers: Sequence[Optimizer]) -> None:
@@ -123,8 +136,9 @@ class ShardedModel:
             optimizers, self.fused, self.dispatcher.kernels, self.dispatcher.gradients, self._lazy
         )
 
-    def start_batch(self) -> None:
+    def start_batch(self, optimizers: Sequence[Optimizer]) -> None:
         """Call before each training step."""
+        self.newcomers.admit(optimizers)
         if self.updates is not None:
             self.updates.drop_stray_gradients()
 

@@ -1,7 +1,7 @@
 """Finds a model's embedding tables, and which of them can be taken over."""
 
 from collections import Counter
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass
 from fnmatch import fnmatchcase
 
@@ -44,40 +44,68 @@ def is_named(table: ShardedTable, pattern: str) -> bool:
     return any(name == pattern or fnmatchcase(name, pattern) for name in names)
 
 
+def named(tables: Sequence[ShardedTable], one: str, several: str) -> str:
+    """The start of a sentence about these tables, up to the verb."""
+    names = ", ".join(f"'{table.name}'" for table in tables)
+    return f"Table {names} {one}" if len(tables) == 1 else f"Tables {names} {several}"
+
+
 def require_known(option: str, patterns: Collection[str], tables: list[ShardedTable]) -> None:
-    for pattern in patterns:
-        if not any(is_named(table, pattern) for table in tables):
-            names = ", ".join(f"'{table.name}'" for table in tables) or "none"
-            raise ValueError(f"`{option}` names '{pattern}', but the model has no such table. Its tables: {names}.")
+    exact = {table.name for table in tables}
+    if unknown := [p for p in patterns if p not in exact and not any(is_named(table, p) for table in tables)]:
+        given, names = ", ".join(map(repr, unknown)), ", ".join(f"'{table.name}'" for table in tables) or "none"
+        raise ValueError(f"`{option}` names {given}, but the model has no such table. Its tables: {names}.")
 
 
 def find_tables(model: nn.Module, selection: Selection, placed: dict[nn.Module, ShardedTable]) -> Found:
     """Describe every table. ``placed`` holds, by module, those that an earlier run left sharded."""
     _refuse_self_managed(model)
     described = found_in.find_tables(model)
+    _refuse_untrainable(described)
+    # A plain module that is tied to an earlier one reads that table's weight, as any other layer may.
+    weights = [table.module._parameters.get("weight", table) for table in described]
+    first = {id(weight): table for weight, table in reversed(list(zip(weights, described, strict=True)))}
+    described = [t for t, weight in zip(described, weights, strict=True) if t.config or first[id(weight)] is t]
     tables: dict[nn.Module, ShardedTable] = {t.module: placed.get(t.module) or _describe(t) for t in described}
     collections = [module for module in model.modules() if found_in.is_collection(module)]
     found = Found(list(tables.values()), {c: [tables[m] for _, m in found_in.members(c)] for c in collections}, {})
     require_known("include", selection.include or (), found.tables)
     require_known("exclude", selection.exclude, found.tables)
-    owners = Counter(id(p) for module in model.modules() for p in module.parameters(recurse=False))
+    modules = Counter(id(table.parameter) for table in found.tables)
+    memories = Counter(map(_memory, (*model.parameters(), *model.buffers())))
     for table in found.tables:
-        tied = owners[id(table.parameter)] > 1
-        reason = _not_selected(table, selection) or _not_fusable(table, tied)
-        if reason:
+        shared = modules[id(table.parameter)] > 1 or memories[_memory(table.parameter)] > 1
+        if reason := _not_selected(table, selection) or _not_fusable(table, shared):
             found.unfused[table] = reason
     return found
 
 
+def _memory(tensor: torch.Tensor) -> int:
+    has_some = tensor.layout == torch.strided and not nn.parameter.is_lazy(tensor)
+    return (tensor.untyped_storage().data_ptr() if has_some else 0) or -id(tensor)
+
+
 def _refuse_self_managed(model: nn.Module) -> None:
     """These keep state outside autograd and the optimizer, which would drift apart from rank to rank."""
-    for path, module in model.named_modules():
-        if any(is_a(module, name, module=home) for home, name in _SELF_MANAGED.items()):
-            raise TypeError(
-                f"'{path}' is a {type(module).__name__}, which rec_sharded cannot keep equal to unsharded training. "
-                "Use a plain EmbeddingBagCollection or EmbeddingCollection, with ids hashed into range, and leave "
-                "sharding and fusing to the strategy."
-            )
+    found = [
+        f"'{path}' is a {type(module).__name__}"
+        for path, module in model.named_modules()
+        if any(is_a(module, name, module=home) for home, name in _SELF_MANAGED.items())
+    ]
+    if found:
+        raise TypeError(
+            f"{' and '.join(found)}, which rec_sharded cannot keep equal to unsharded training. Use a plain "
+            "EmbeddingBagCollection or EmbeddingCollection, with ids hashed into range, and leave sharding and fusing "
+            "to the strategy."
+        )
+
+
+def _refuse_untrainable(tables: Sequence[found_in.FoundTable]) -> None:
+    types = {table.name: table.config.data_type.name for table in tables if table.config}
+    if found := [f"'{name}' has data_type {kind}" for name, kind in types.items() if kind not in _STORAGE]:
+        raise ValueError(
+            f"Table {' and '.join(found)}, which cannot be trained. Use FP32, FP16 or BF16, and quantize at export."
+        )
 
 
 def _describe(found: found_in.FoundTable) -> ShardedTable:
@@ -85,11 +113,6 @@ def _describe(found: found_in.FoundTable) -> ShardedTable:
     dtype = module.weight.dtype
     if config is None:
         return ShardedTable(path, f"{path}.weight", module, nn.init.normal_, dtype)
-    if config.data_type.name not in _STORAGE:
-        raise ValueError(
-            f"Table '{config.name}' has data_type {config.data_type.name}, which cannot be trained. "
-            "Use FP32, FP16 or BF16, and quantize the table when you export it."
-        )
     if config.data_type.name != "FP32":  # TorchRec's modules hold BF16 tables as fp16.
         dtype = _STORAGE[config.data_type.name]
     return ShardedTable(config.name, f"{path}.weight", module, config.init_fn, dtype)
@@ -103,14 +126,13 @@ def _not_selected(table: ShardedTable, selection: Selection) -> str | None:
     return "under min_rows" if table.rows < selection.min_rows else None
 
 
-def _not_fusable(table: ShardedTable, tied: bool) -> str | None:
+def _not_fusable(table: ShardedTable, shared: bool) -> str | None:
     module = table.module
     own_forward = any("forward" in vars(cls) for cls in _user_classes(type(module))) or "forward" in vars(module)
     obstacles = {
-        "weight tied to another layer": tied,
+        "weight shares memory with another tensor": shared,
         "weight is not a plain parameter": not isinstance(table.parameter, nn.Parameter),
         "subclass with its own forward": own_forward,
-        "hooks on the weight": table.ranks is None and bool(table.parameter._backward_hooks),
         "max_norm": module.max_norm is not None,
         "scale_grad_by_freq": module.scale_grad_by_freq,
         "max pooling": getattr(module, "mode", None) == "max",

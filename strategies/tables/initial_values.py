@@ -1,6 +1,6 @@
 """Values for tables on the meta device, the same on every plan and world size."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -8,6 +8,8 @@ from torch import Tensor
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from lightning_rec._common.ranks import digest
+from lightning_rec._compat.meta_init import Write
+from lightning_rec.strategies.weights.operators import RANDOM_FILLS, is_elementwise
 
 Initializer = Callable[[Tensor], object]
 
@@ -34,16 +36,38 @@ class _Recorder(TorchDispatchMode):
 class InitialValues:
     """Makes a table chunk by chunk, each from its own seed, so that a rank makes only the rows that it holds."""
 
-    def __init__(self, name: str, rows: int, width: int, initializer: Initializer, seed: int) -> None:
+    def __init__(self, name: str, rows: int, width: int, initializer: Initializer, writes: Sequence[Write], seed: int):
+        """``writes`` are those to the weight on meta. ``initializer`` replaces the first, the constructor's."""
         self._rows, self._width, self._seed = rows, width, seed
         self._fill = initializer if rows <= chunk_rows(width) else _for_chunks(initializer, name, rows, width)
+        self._writes = writes[1:] if writes and writes[0][:2] == (torch.ops.aten.normal_.default, ()) else writes
+        for func, args, kwargs, span in self._writes:
+            reads_tensors = any(
+                isinstance(arg, Tensor) and (arg.dim() or arg.is_meta) for arg in (*args, *kwargs.values())
+            )
+            if span is None or reads_tensors or not (rows <= chunk_rows(width) or _treats_rows_alike(func)):
+                raise ValueError(
+                    f"Table '{name}' is on the meta device, so it is built a few rows at a time, but it was initialized "
+                    f"by {func.__name__}, which does not treat whole rows alike. Use an initializer such "
+                    "as uniform_ or normal_, set its weight in on_fit_start(), or build the table on the CPU."
+                )
 
     def chunk(self, first_row: int) -> Tensor:
         values = torch.empty(min(chunk_rows(self._width), self._rows - first_row), self._width, device="cpu")
         with torch.random.fork_rng(devices=[]), torch.no_grad():
             torch.default_generator.manual_seed(digest(self._seed, first_row))
             self._fill(values)
+            for func, args, kwargs, span in self._writes:
+                assert span is not None
+                part = values[max(span.start - first_row, 0) : max(span.stop - first_row, 0)]
+                # A generator of the user's would give each rank's first rows the same values.
+                func(part, *args, **{name: value for name, value in kwargs.items() if name != "generator"})
         return values
+
+
+def _treats_rows_alike(func: Any) -> bool:
+    name: str = getattr(func, "overloadpacket", func).__name__
+    return name.endswith("trunc_normal_") or name in RANDOM_FILLS or is_elementwise(name)
 
 
 def _for_chunks(initializer: Initializer, name: str, rows: int, width: int) -> Initializer:

@@ -20,6 +20,8 @@ class FeatureSpec(NamedTuple):
     name: str
     table: ShardedTable
     mean: bool = False
+    padding: int | None = None
+    """A row that takes no gradient from this feature."""
 
 
 class JaggedIds:
@@ -143,7 +145,7 @@ class JaggedIds:
         if not suspects:
             return
         extremes = torch.stack([ids.min() if lowest < 0 else ids.max() for _, ids in suspects]).tolist()
-        for ((name, table, _), _), extreme in zip(suspects, extremes, strict=True):
+        for ((name, table, *_), _), extreme in zip(suspects, extremes, strict=True):
             if not 0 <= extreme < table.rows:
                 raise IndexError(bad_id_message(name, extreme, table.name, table.rows))
 

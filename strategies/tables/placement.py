@@ -2,18 +2,12 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Literal, NamedTuple, get_args
+from typing import Literal, get_args
+
+from lightning_rec._common.sharded import ShardSpec as ShardSpec
 
 Kind = Literal["table_wise", "row_wise", "column_wise", "table_row_wise", "data_parallel"]
 KINDS: tuple[Kind, ...] = get_args(Kind)
-
-
-class ShardSpec(NamedTuple):
-    rank: int
-    first_row: int
-    rows: int
-    first_column: int
-    width: int
 
 
 @dataclass(frozen=True)

@@ -1,88 +1,34 @@
 """One embedding table of the user's model, and this rank's shard of it."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Hashable, Iterator
 from contextlib import AbstractContextManager, contextmanager
-from typing import Any
+from typing import cast
 
 import torch
 import torch.distributed as dist
 from torch import Tensor, nn
-from torch.distributed._shard.sharded_tensor import (
-    Shard,
-    ShardedTensor,
-    ShardedTensorMetadata,
-    ShardMetadata,
-    TensorProperties,
-)
 
 from lightning_rec._common.ranks import Ranks, digest
+from lightning_rec._common.sharded import SpreadTensor
 from lightning_rec._common.tables import TableModule
-from lightning_rec._compat.torch import tensors_on
+from lightning_rec._compat.meta_init import take_writes
+from lightning_rec._compat.torch import swap_contents, tensors_on
+from lightning_rec.strategies.tables import watching
 from lightning_rec.strategies.tables.initial_values import Initializer, InitialValues, chunk_rows
-from lightning_rec.strategies.tables.placement import Placement, ShardSpec
+from lightning_rec.strategies.tables.placement import Kind, Placement, ShardSpec
+from lightning_rec.strategies.weights.collectives import Collectives
+from lightning_rec.strategies.weights.tensor import TableTensor
+from lightning_rec.strategies.weights.values import Spread, Values
 from lightning_rec.tbe.spec import Table
 from lightning_rec.tbe.storage import allocate
 
-_HARMLESS = frozenset(
-    {"__hash__", "__len__", "dim", "element_size", "is_complex", "is_floating_point"}
-    | {"ndimension", "nelement", "numel", "register_hook", "requires_grad_", "size", "stride", "data_ptr"}
-    | {"empty_like", "full_like", "ones_like", "zeros_like", "is_contiguous"}
-)
-_HOLD_VALUES = frozenset({"data", "T", "mT", "H", "mH", "real"})
-
-
-class ShardParameter(nn.Parameter):
-    """A weight of which this rank holds only a part. It tells its shape and takes flags, but hides its values."""
-
-    table_name: str
-
-    @classmethod
-    def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if _only_describes(func):
-            return nn.Parameter.__torch_function__(func, types, args, kwargs or {})
-        leaves = torch.utils._pytree.tree_leaves((args, kwargs))
-        raise direct_use_error(next(leaf.table_name for leaf in leaves if isinstance(leaf, cls)))
-
-    def __repr__(self) -> str:  # type: ignore[override]
-        return f"Shard of table '{self.table_name}', {tuple(self.shape)}"
-
-
-class _WatchedParameter(nn.Parameter):
-    """A whole table's weight, between a lookup that was made early and the call that it was made for."""
-
-    @classmethod
-    def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if not _only_describes(func):
-            for leaf in torch.utils._pytree.tree_leaves((args, kwargs)):
-                if type(leaf) is cls:
-                    _unwatch(leaf).writes += 1
-        with unguarded():
-            return func(*args, **kwargs or {})
-
-
-def _unwatch(parameter: Tensor) -> "ShardedTable":
-    parameter.__class__ = nn.Parameter
-    table: ShardedTable = vars(parameter).pop("_watcher")
-    return table
-
-
-def _only_describes(func: Any) -> bool:
-    if func.__name__ in ("__get__", "__set__", "__delete__"):
-        return getattr(func.__self__, "__name__", "") not in _HOLD_VALUES
-    return func.__name__ in _HARMLESS
+MOST_GATHER_MB = 2048.0
 
 
 def unguarded() -> AbstractContextManager[None]:
     """For our own loops over parameters and their gradients, each of whose guards costs more than the loop's work."""
     context: AbstractContextManager[None] = torch._C.DisableTorchFunctionSubclass()
     return context
-
-
-def direct_use_error(name: str) -> RuntimeError:
-    return RuntimeError(
-        f"The weight of table '{name}' is used directly, but a sharded or fused table can only be looked up. "
-        f"Keep it an ordinary parameter with RecShardedStrategy(exclude=['{name}']), or read it from state_dict()."
-    )
 
 
 class ShardedTable:
@@ -94,7 +40,8 @@ class ShardedTable:
         """The parameter's name in the model."""
         self.module = module
         self.parameter: Tensor = module.weight
-        self.rows, self.width = module.num_embeddings, module.embedding_dim
+        self._meta_writes = take_writes(self.parameter)
+        self.rows, self.width = self.parameter.shape
         self.dtype = dtype
         self.initializer = initializer
         self.local = Table(name, self.parameter.detach())
@@ -102,8 +49,25 @@ class ShardedTable:
         self.ranks: Ranks | None = None
         """None until the table has been placed."""
         self.writes = 0
-        """Rises whenever anything but the fused update may have changed the values."""
+        """Rises whenever the values may have changed."""
+        self.edits = 0
+        """Stands for all that anyone but the optimizer has written. Ranks that wrote differently differ in it."""
+        self.held: Values | None = None
+        """What the parameter shows, while the table is sharded over several ranks."""
+        self.most_gather_bytes = int(MOST_GATHER_MB * 2**20)
+        self.is_released = False
+        """Whether the user has given the parameter another shape, which has made it an ordinary one."""
+        self.is_movable = True
+        """Whether its kernel reads the weights wherever they are."""
+        self.look_up: Callable[[Tensor, int | None], Tensor] | None = None
+        self.defer_sum: Callable[[int, Tensor], None] | None = None
+        self._placement_number = 0
         self._watchers = 0
+        if isinstance(self.parameter, TableTensor):
+            # A copy of a sharded table, or a weight that was computed from one.
+            spread = self.parameter.held.spread
+            self.placement, self.ranks = Placement(cast(Kind, spread.kind), spread.shards), spread.ranks
+            self.local = Table(name, self.parameter.local, 0, spread.own.first_row, spread.own.first_column)
         self.lazy = False
         """Whether rows change only in steps that look them up. Otherwise the optimizer's rule reaches every row."""
 
@@ -118,40 +82,47 @@ class ShardedTable:
         row = self.module.padding_idx
         return None if row is None else row % self.rows
 
-    @property
-    def local_padding_row(self) -> int | None:
-        return None if (row := self.padding_row) is None else row - self.local.first_row
-
     def fits_kernels(self) -> bool:
-        """Whether the module, as it is now, does nothing that the kernels cannot."""
+        """Whether a call of the module, as it is now, can be a fused lookup. Takes in ``weight.data = ...``."""
         module = vars(self.module)
-        return module["max_norm"] is None and not module["scale_grad_by_freq"] and module.get("mode") != "max"
+        if module["max_norm"] is not None or module["scale_grad_by_freq"] or module.get("mode") == "max":
+            return False
+        if module["_parameters"].get("weight") is not self.parameter:
+            return False
+        if self.is_movable:
+            self.follow_parameter()
+        return not self.is_released and (self.is_movable or self._is_in_place())
+
+    def _is_in_place(self) -> bool:
+        return self.held is not None or self.parameter.data_ptr() == self.local.weight.data_ptr()
+
+    def _has_aliases(self) -> bool:
+        """Whether any tensor but the parameter, and our own of it, uses the memory."""
+        weight = self.local.weight
+        return not weight.is_meta and tensors_on(weight.untyped_storage()) > 2 + weight._is_view()
 
     def watch(self) -> bool:
         """Count any use of the parameter in `writes`, until `stop_watching`. False if a write could escape that."""
-        if not self.replicated:
-            return True
-        if type(self.parameter) is not _WatchedParameter:
-            # A tensor's version misses writes through `.data` and NumPy, so there must be no third way to the memory.
-            weight = self.local.weight
-            if type(self.parameter) is not nn.Parameter or tensors_on(weight.untyped_storage()) > 2 + weight._is_view():
+        if self.held is None and not watching.is_watched(self.parameter):
+            if type(self.parameter) is not nn.Parameter or self._has_aliases():
                 return False
-            self.parameter.__class__, vars(self.parameter)["_watcher"] = _WatchedParameter, self
+            watching.watch(self.parameter, self._note_use)
         self._watchers += 1
         return True
 
-    def is_in_place(self) -> bool:
-        """Whether the kernels read what the module's weight shows."""
-        if self.module._parameters.get("weight") is not self.parameter:
-            return False
-        with unguarded():
-            return not self.replicated or self.parameter.data_ptr() == self.local.weight.data_ptr()
+    def _note_use(self) -> None:
+        self.writes += 1
 
     def stop_watching(self) -> None:
-        if self.replicated:
-            self._watchers -= 1
-            if not self._watchers and type(self.parameter) is _WatchedParameter:
-                _unwatch(self.parameter)
+        self._watchers -= 1
+        if not self._watchers:
+            watching.unwatch(self.parameter)
+
+    def key(self) -> Hashable:
+        return self.path, self._placement_number, self.writes, self.edits
+
+    def wrote(self, edit: int) -> None:
+        self.writes, self.edits = self.writes + 1, digest(self.edits, edit)
 
     def place(self, placement: Placement, ranks: Ranks, seed: int) -> None:
         """Fill this rank's block from the table's present values, wherever they are. Collective."""
@@ -169,9 +140,9 @@ class ShardedTable:
         """`place` in two halves. In the block the shard has a shape, for building a backend, but no memory."""
         old, shard = self.local, placement.shard_of(ranks.rank)
         stays = self.ranks is not None and (self.placement, old.weight.device) == (placement, ranks.device)
-        # On the CPU even a table that one rank holds gets copied, to put it on huge pages.
-        fits = stays or (ranks.size == 1 and old.weight.is_cuda)
-        seed = old.seed if stays else digest(seed, self.path)
+        # On the CPU even a table that one rank holds gets copied, to put it on huge pages, unless it is shared.
+        fits = stays or (ranks.size == 1 and (old.weight.is_cuda or self._has_aliases()))
+        seed = old.seed if stays and old.seed else digest(seed, self.path)
         read, before = self._reader(ranks, seed), (self.placement, self.ranks, old)
         shape = torch.empty((), dtype=self.dtype, device=ranks.device).expand(shard.rows, shard.width)
         new = Table(self.name, shape, seed, shard.first_row, shard.first_column)
@@ -187,7 +158,7 @@ class ShardedTable:
         except BaseException:
             self.placement, self.ranks, self.local = before
             raise
-        if not stays or new.weight is not old.weight:
+        if not stays or new.weight is not old.weight or not self.replicated:
             self.show_local()
 
     def _fill(self, shard: ShardSpec, read: Callable[[int], Tensor], collective: bool) -> None:
@@ -205,7 +176,7 @@ class ShardedTable:
 
         def generated(start: int) -> Tensor:
             chunk, padding = values.chunk(start), self.module.padding_idx
-            if padding is not None and start <= padding < start + step:
+            if padding is not None and not self._meta_writes and start <= padding < start + step:
                 chunk[padding - start] = 0
             return chunk
 
@@ -224,69 +195,104 @@ class ShardedTable:
             return ranks.sum(chunk)
 
         if old.weight.is_meta:
-            values = InitialValues(self.name, self.rows, self.width, self.initializer, seed)
+            values = InitialValues(self.name, self.rows, self.width, self.initializer, self._meta_writes, seed)
             return generated
         return from_first_rank if self.replicated else from_shards
 
     def show_local(self) -> None:
         """Point the user's parameter at the shard."""
-        parameter = self.parameter
+        parameter, weight = self.parameter, self.local.weight
         parameter.grad = None
-        if type(parameter) is ShardParameter:
-            parameter.__class__ = nn.Parameter  # type: ignore[assignment]
-        if parameter.is_meta:
-            real = nn.Parameter(self.local.weight, parameter.requires_grad)
-            vars(real).update(vars(parameter))
-            torch.utils.swap_tensors(parameter, real)
+        if self.held is not None:
+            self.held.disown()
+        self.held = None
+        if self.replicated:
+            self._become_plain(weight)
+            return
+        assert self.ranks is not None
+        self._placement_number = next(Collectives.of(self.ranks).placements)
+        self.held = self._values(weight, self.width, None)
+        self.held.owner = self
+        swap_contents(parameter, TableTensor(self.held, parameter.requires_grad))
+        parameter.__class__ = TableTensor
+        vars(parameter).update(held=self.held, made_by=None, _is_param=True)
+
+    def _become_plain(self, weight: Tensor) -> None:
+        parameter = self.parameter
+        if isinstance(parameter, TableTensor) or parameter.is_meta:
+            swap_contents(parameter, nn.Parameter(weight, parameter.requires_grad))
+            parameter.__class__ = nn.Parameter
+            for name in ("held", "made_by", "_is_param", "_meta_writes"):
+                vars(parameter).pop(name, None)
         else:
-            parameter.data = self.local.weight
-        if not self.replicated:
-            parameter.__class__ = ShardParameter
-            vars(parameter)["table_name"] = self.name
+            parameter.data = weight
+
+    def _values(self, local: Tensor, width: int, label: Hashable) -> Values:
+        assert self.ranks is not None
+        shards = self.placement.shards
+        shards = shards if width == self.width else tuple(s._replace(first_column=0, width=width) for s in shards)
+        spread = Spread(self.ranks, (self.rows, width), shards, self.placement.kind)
+        return Values(local, spread, self.name, self.most_gather_bytes, label)
 
     def follow_parameter(self) -> None:
-        """Take in values that the user assigned with ``weight.data = ...``, which the kernels would not see."""
-        if self.module._parameters["weight"] is not self.parameter:
-            raise RuntimeError(
-                f"The weight of table '{self.name}' was replaced by another parameter while the table was fused. "
-                "Change its values with load_state_dict() instead."
-            )
-        if type(self.parameter) is not ShardParameter and self.parameter.data_ptr() != self.local.weight.data_ptr():
-            self.parameter.data = self.local.weight.copy_(self.parameter.detach())
+        """Take in what the user assigned to a whole table with ``weight.data = ...``."""
+        if self._is_in_place() or self.is_released:
+            return
+        parameter, weight = self.parameter, self.local.weight
+        self.writes += 1
+        if parameter.shape != weight.shape:
+            self._release()
+        elif self.is_movable:
+            # As in torch, the old values stay with whoever holds them.
+            parameter.data = self.local.weight = parameter.data.to(weight).contiguous()
+        else:
+            parameter.data = weight.copy_(parameter.detach())
 
-    def describe(self, local: Tensor) -> Tensor:
-        """The weight's shard, or optimizer state with the shard's rows, as a part of the whole table's tensor."""
+    def take_data(self, new: Tensor) -> None:
+        """The same for a sharded table."""
+        old = self.held
+        assert old is not None
+        if isinstance(new, TableTensor) and new.held is old:
+            return
+        old.disown()
+        if new.shape != (self.rows, self.width):
+            self.held = None
+            self._become_plain(new.detach()[:].clone())
+            self._release()
+            return
+        local = old.local
+        shares = isinstance(new, TableTensor) and new.held.owner is None and new.held.spread == old.spread
+        if shares and isinstance(new, TableTensor) and (new.dtype, new.device) == (local.dtype, local.device):
+            held, edit = new.held, new.held.key
+            held.local = held.local.contiguous()
+        else:
+            held, edit = old.like(self.local_part(new.detach()).to(local, copy=True).contiguous(), None), 0
+        if not self.is_movable:
+            old.local, held.local = local.clone(), local.copy_(held.local)
+        held.owner, self.held, self.local.weight = self, held, held.local
+        vars(self.parameter).update(held=held)
+        self.wrote(edit)
+
+    def _release(self) -> None:
+        self.is_released, self.parameter.grad = True, None
+        self.parameter.grad_dtype = self.parameter.dtype
+
+    def describe(self, local: Tensor, name: str) -> Tensor:
+        """Optimizer state with the shard's rows, as a part of the whole table's."""
         if self.replicated:
             return local
-        assert self.ranks is not None
-        per_element = local.shape[1] == self.local.weight.shape[1]
-        device = local.device
-
-        def metadata(shard: ShardSpec) -> ShardMetadata:
-            first_column, width = (shard.first_column, shard.width) if per_element else (0, local.shape[1])
-            return ShardMetadata([shard.first_row, first_column], [shard.rows, width], f"rank:{shard.rank}/{device}")
-
-        shards = {shard.rank: metadata(shard) for shard in self.placement.shards if shard.rows}
-        size = torch.Size([self.rows, self.width if per_element else local.shape[1]])
-        return ShardedTensor._init_from_local_shards_and_global_metadata(
-            [Shard(local, shards[self.ranks.rank])] if self.ranks.rank in shards else [],
-            ShardedTensorMetadata(list(shards.values()), size, TensorProperties(dtype=local.dtype)),
-        )
+        width = self.width if local.shape[1] == self.local.weight.shape[1] else local.shape[1]
+        return TableTensor(self._values(local, width, (self.key(), name)))
 
     def local_part(self, tensor: Tensor) -> Tensor:
-        """The inverse of `describe`. It also takes an ordinary tensor that has all of the table's rows."""
+        """This rank's shard of a tensor that has all of the table's rows."""
         rows, width = self.local.weight.shape
         first_row, first_column = self.local.first_row, self.local.first_column
         if tensor.shape[1] != self.width:
             first_column, width = 0, tensor.shape[1]
-        if not isinstance(tensor, ShardedTensor):
-            return tensor[first_row : first_row + rows, first_column : first_column + width]
-        if not rows:
-            return self.local.weight.new_empty(0, width)
-        for shard in tensor.local_shards():
-            if (*shard.metadata.shard_offsets, *shard.metadata.shard_sizes) == (first_row, first_column, rows, width):
-                return shard.tensor
-        raise ValueError(
-            f"The state of table '{self.name}' is sharded under another plan. Pass a checkpoint as ckpt_path, which "
-            "loads under any plan."
-        )
+        if isinstance(tensor, SpreadTensor):
+            holders = [(s.rank, s.first_row, s.rows) for s in tensor.shards]
+            if not self.replicated and holders == [(s.rank, s.first_row, s.rows) for s in self.placement.shards]:
+                return tensor.local
+            tensor = tensor[:].clone()
+        return tensor[first_row : first_row + rows, first_column : first_column + width]

@@ -309,6 +309,16 @@ def test_a_table_that_is_read_directly_passes_if_it_can_be_copied():
         check(Tied, plain_batches, 1, {"max_table_copy_mb": 0}, strategy="auto")
 
 
+@pytest.mark.parametrize("world", [1, 2])
+def test_a_fused_table_that_is_read_directly_or_hooked_passes(world):
+    def hooked():
+        model = Tied()
+        model.user.weight.register_hook(lambda grad: grad * 2)
+        return model
+
+    check(hooked, plain_batches, world, strategy={"sharding": "row_wise"}, steps=2)
+
+
 def test_ranks_that_look_up_different_tables_pass():
     class Branching(Plain):
         def embed(self, batch):

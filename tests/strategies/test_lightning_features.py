@@ -4,11 +4,13 @@ import time
 from datetime import timedelta
 
 import pytest
+import torch
 from lightning.pytorch.loops import _TrainingEpochLoop
+from lightning.pytorch.utilities.model_summary import ModelSummary
 from torch.distributed.algorithms.ddp_comm_hooks.post_localSGD_hook import PostLocalSGDState, post_localSGD_hook
 
 from tests.support import ranks
-from tests.support.towers import Towers, batches, share, stock
+from tests.support.towers import Towers, batches, fit_alike, share, stock
 from tests.support.toy import Loader, Toy, assert_same, fit, make_batches, make_trainer, this_rank, weights
 
 
@@ -95,3 +97,11 @@ def test_post_local_sgd_averages_the_dense_layers_and_no_shard():
     stock().fit(expected, Loader(batches()))
     for actual in ranks.run(train):
         assert_same(actual, weights(expected))
+
+
+def test_the_model_summary_counts_whole_tables():
+    class Model(Towers):
+        def on_train_start(self):
+            self.seen.append(torch.tensor(ModelSummary(self).total_parameters))
+
+    fit_alike(Model, 2, "row_wise")

@@ -10,9 +10,9 @@ import lightning as L
 import torch
 import torch.distributed as dist
 from torch import nn
-from torch.distributed._shard.sharded_tensor import ShardedTensor
 
 import lightning_rec  # noqa: F401
+from lightning_rec._common.sharded import SpreadTensor
 from lightning_rec.strategies import RecShardedStrategy
 
 # isort: split
@@ -176,12 +176,10 @@ def make_trainer(world=1, nodes=1, strategy=None, **options):
 
 def whole(tensor):
     """A state dict's tensor with all of its shards. Collective."""
-    if not isinstance(tensor, ShardedTensor):
+    if not isinstance(tensor, SpreadTensor):
         return tensor.detach().cpu().clone()
     result = torch.zeros(tensor.shape, device="cuda" if dist.get_backend() == "nccl" else "cpu")
-    for shard in tensor.local_shards():
-        (row, column), (rows, width) = shard.metadata.shard_offsets, shard.metadata.shard_sizes
-        result[row : row + rows, column : column + width] = shard.tensor
+    result[tensor.shard.index] = tensor.local
     dist.all_reduce(result)
     return result.to("cpu", tensor.dtype)
 

@@ -13,9 +13,9 @@ from typing import Any
 import torch
 import torch.distributed as dist
 from torch import Tensor, nn
-from torch.distributed._shard.sharded_tensor.api import ShardedTensor
 
 from lightning_rec._common.ranks import Ranks
+from lightning_rec._common.sharded import SpreadTensor
 from lightning_rec._compat.torchrec import is_a
 from lightning_rec.inference.exporter.branches import BranchSearch, TracedModel
 from lightning_rec.inference.exporter.encoders import eager_encoders
@@ -61,7 +61,7 @@ def export(
         ExportError: If the model cannot be traced, or the graph does not give the model's results.
     """
     state = model.state_dict()
-    sharded = {key: value for key, value in state.items() if isinstance(value, ShardedTensor)}
+    sharded = {key: value for key, value in state.items() if isinstance(value, SpreadTensor)}
     cpu = torch.device("cpu")
     ranks = Ranks(cpu, dist.get_rank(), dist.get_world_size()) if sharded else Ranks(cpu)
     job = on_each(
@@ -69,7 +69,7 @@ def export(
     )
     with evaluating(model):
         expected = on_each(ranks, job.run_example)
-        with unsharded(model, sharded):
+        with unsharded(model):
             modules = table_modules(model)
             for name in on_first(ranks, job.trace):
                 key, weight = weight_key(modules[name][0]), modules[name][1].weight

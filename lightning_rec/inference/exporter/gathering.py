@@ -6,9 +6,9 @@ from typing import TypeVar
 import torch
 import torch.distributed as dist
 from torch import Tensor
-from torch.distributed._shard.sharded_tensor.api import ShardedTensor
 
 from lightning_rec._common.ranks import Ranks
+from lightning_rec._common.sharded import SpreadTensor
 from lightning_rec.inference.format.errors import ExportError
 
 T = TypeVar("T")
@@ -32,19 +32,19 @@ def on_first(ranks: Ranks, work: Callable[[], T]) -> T:
     return ranks.gather(on_each(ranks, lambda: None if ranks.rank else work()))[0]  # type: ignore[return-value]
 
 
-def gather_table(ranks: Ranks, table: ShardedTensor, device: torch.device) -> Tensor:
+def gather_table(ranks: Ranks, table: SpreadTensor, device: torch.device) -> Tensor:
     """The whole table on rank 0, and an empty tensor elsewhere."""
     whole = on_each(ranks, lambda: torch.empty(0 if ranks.rank else table.size(), dtype=table.dtype))
-    # Shard by shard, since ShardedTensor.gather holds two more copies of the table on rank 0's device.
-    local = {tuple(shard.metadata.shard_offsets): shard.tensor for shard in table.local_shards()}
-    for shard in table.metadata().shards_metadata:
-        (row, column), (rows, columns) = shard.shard_offsets, shard.shard_sizes
-        part = local.get((row, column))
+    for shard in (shard for shard in table.shards if shard.rows):
         if ranks.rank == 0:
-            if part is None:
-                part = torch.empty(rows, columns, dtype=table.dtype, device=device)
-                dist.recv(part, shard.placement.rank())  # type: ignore[union-attr]
-            whole[row : row + rows, column : column + columns] = part
-        elif part is not None:
-            dist.send(part.detach().contiguous(), 0)
+            part = (
+                table.local
+                if shard.rank == 0
+                else torch.empty(shard.rows, shard.width, dtype=table.dtype, device=device)
+            )
+            if shard.rank:
+                dist.recv(part, shard.rank)
+            whole[shard.index] = part
+        elif ranks.rank == shard.rank:
+            dist.send(table.local.contiguous(), 0)
     return whole

@@ -8,9 +8,9 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
-from torch.distributed._shard.sharded_tensor.api import ShardedTensor
 from torch.overrides import TorchFunctionMode
 
+from lightning_rec._common.sharded import SpreadTensor
 from lightning_rec._common.tables import TableModule, find_tables, is_collection
 
 
@@ -56,18 +56,20 @@ def evaluating(model: nn.Module) -> Iterator[None]:
 
 
 @contextmanager
-def unsharded(model: nn.Module, sharded: Mapping[str, ShardedTensor]) -> Iterator[None]:
+def unsharded(model: nn.Module) -> Iterator[None]:
     """Restore the user's classes. A sharded weight gets its full shape, as zeros that take no memory."""
+    stand_ins = {
+        id(weight): nn.Parameter(torch.zeros((), dtype=weight.dtype, device=weight.device).expand(weight.shape))
+        for weight in model.parameters()
+        if isinstance(weight, SpreadTensor)
+    }
     with ExitStack() as stack:
-        for path, module in model.named_modules():
-            if not (isinstance(module, TableModule) or is_collection(module)):
-                continue
-            own = next(c for c in type(module).__mro__ if not c.__module__.startswith("lightning_rec.strategies"))
-            attributes = {}
-            if (whole := sharded.get(weight_key(path))) is not None:
-                zeros = torch.zeros((), dtype=whole.dtype, device=module.weight.device).expand(whole.size())
-                attributes["_parameters"] = _with(module, nn.Parameter(zeros))
-            stack.enter_context(disguised(module, own, **attributes))
+        for module in model.modules():
+            parameters = {name: stand_ins.get(id(weight), weight) for name, weight in module._parameters.items()}
+            is_tied = any(id(weight) in stand_ins for weight in module._parameters.values())
+            if is_tied or isinstance(module, TableModule) or is_collection(module):
+                own = next(c for c in type(module).__mro__ if not c.__module__.startswith("lightning_rec.strategies"))
+                stack.enter_context(disguised(module, own, _parameters=parameters))
         yield
 
 

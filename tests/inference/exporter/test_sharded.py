@@ -3,13 +3,13 @@
 import lightning as L
 import pytest
 import torch
-from torch.distributed._shard.sharded_tensor import ShardedTensor
 
+from lightning_rec._common.sharded import SpreadTensor
 from lightning_rec._common.tables import find_tables
 from lightning_rec.inference import export, load
 from lightning_rec.inference.format.tables import pack
 from tests.inference.models import Plain, assert_eager
-from tests.support import ranks, toy
+from tests.support import ranks, towers, toy
 
 
 class TrainedPlain(Plain, L.LightningModule):
@@ -24,7 +24,7 @@ def train_and_export(make_model, batches, example, sharding, folder):
     """Returns the weights before and after the exports, and the model's result after them."""
     model = make_model()
     toy.make_trainer(2, strategy={"sharding": sharding}).fit(model, batches(toy.this_rank()))
-    assert any(isinstance(value, ShardedTensor) for value in model.state_dict().values())
+    assert any(isinstance(value, SpreadTensor) for value in model.state_dict().values())
     before = toy.weights(model)
     reports = [export(model, example, folder / dtype, dtype, shards=3) for dtype in ("fp32", "int8")]
     with torch.no_grad():
@@ -57,6 +57,21 @@ def test_a_sharded_model_exports_as_the_same_model_unsharded(kind, tmp_path):
     assert second[3] == reports
     toy.assert_same(after, before, tolerance=0)
     assert_eager([result], unsharded, requests[:1])
+
+
+def test_a_sharded_table_that_is_tied_to_a_layer_exports(tmp_path):
+    class Tied(towers.Towers):
+        def __init__(self):
+            super().__init__()
+            self.head = torch.nn.Linear(towers.WIDTH, towers.ROWS)
+            self.head.weight = self.items.weight
+
+        def forward(self, users, items):
+            return self.head(self.users(users) * self.items(items)).logsumexp(1)
+
+    example = tuple(towers.batches()[0][:2])
+    _, _, result, _ = ranks.run(train_and_export, Tied, lambda _: towers.share(2), example, "row_wise", tmp_path)[0]
+    torch.testing.assert_close(load(tmp_path / "fp32")(*example), result)
 
 
 def fail_to_export(folder):

@@ -16,8 +16,8 @@ from pathlib import Path
 import lightning as L
 import torch
 from torch import nn
-from torch.distributed._shard.sharded_tensor import ShardedTensor
 
+from lightning_rec._common.sharded import SpreadTensor
 from lightning_rec.strategies import consolidate
 from tests.support.ranks import Failure, outcomes
 from tests.support.toy import Loader, make_trainer, this_rank
@@ -40,7 +40,7 @@ class Stamped(L.LightningModule):
     def on_save_checkpoint(self, checkpoint):
         checkpoint["stamp"] = self.stamp
         for tensor in tensors_of(checkpoint):
-            shards = [s.tensor for s in tensor.local_shards()] if isinstance(tensor, ShardedTensor) else [tensor]
+            shards = [tensor.local] if isinstance(tensor, SpreadTensor) else [tensor]
             for shard in shards:
                 shard.fill_(self.stamp)
 

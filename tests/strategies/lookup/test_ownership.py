@@ -83,7 +83,7 @@ def test_calls_on_untouched_tables_share_one_kernel_call_after_the_first_step():
     assert type(model.items.weight) is nn.Parameter
 
 
-@pytest.mark.parametrize(("world", "sharding"), [(1, "auto")])
+@both
 def test_a_backward_reaches_only_the_tables_in_its_loss_or_its_inputs(world, sharding):
     class Model(Manual):
         def configure_optimizers(self):
