@@ -17,7 +17,7 @@ from lightning_rec.callbacks._compile.hoisting import hoisting
 from lightning_rec.callbacks._compile.step_parts import PostponedLogs, mark_jagged, replacements
 from lightning_rec.callbacks._patching import Around, replaced
 from lightning_rec.strategies.pipeline.batch_parts import leaves
-from lightning_rec.strategies.pipeline.loops import is_new_training_batch
+from lightning_rec.strategies.pipeline.training_loops import is_new_training_batch
 
 
 class CompileModel(Callback):

@@ -31,6 +31,7 @@ from lightning_rec.strategies.fused_optim.finding import take_in_backward_optimi
 from lightning_rec.strategies.pipeline import loops
 from lightning_rec.strategies.pipeline.batch_parts import leaves
 from lightning_rec.strategies.pipeline.pipeline import Pipeline
+from lightning_rec.strategies.pipeline.training_loops import Transferred
 from lightning_rec.strategies.planner.attaching import held
 from lightning_rec.strategies.planner.report import describe_plan
 from lightning_rec.strategies.planner.sharded_model import Options, ShardedModel
@@ -96,7 +97,7 @@ class RecShardedStrategy(DDPStrategy):
         self._watchdog = Watchdog()
         self._checkpointer = Checkpointer(self, self._watchdog)
 
-    @property  # type: ignore[override]
+    @property
     def accelerator(self) -> Any:
         return self._accelerator
 
@@ -221,7 +222,7 @@ class RecShardedStrategy(DDPStrategy):
 
     @override
     def batch_to_device(self, batch: Any, device: torch.device | None = None, dataloader_idx: int = 0) -> Any:
-        if isinstance(batch, loops.Transferred):
+        if isinstance(batch, Transferred):
             return batch.batch
         return super().batch_to_device(batch, device, dataloader_idx)
 
@@ -292,6 +293,7 @@ class RecShardedStrategy(DDPStrategy):
             self._syncs_backward = before
 
     @override
+    @torch.compiler.disable  # type: ignore[untyped-decorator]
     def backward(self, closure_loss: Tensor, optimizer: Optimizer | None, *args: Any, **kwargs: Any) -> Tensor:
         """Lightning's own steps, with the tables' gradients in place by ``on_after_backward``."""
         assert self._sharded is not None

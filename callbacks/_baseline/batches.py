@@ -11,7 +11,7 @@ from torch import Tensor
 
 from lightning_rec._common import trees
 from lightning_rec.callbacks._baseline.copying import copy_of
-from lightning_rec.strategies.pipeline.loops import Transferred, is_new_training_batch
+from lightning_rec.strategies.pipeline.training_loops import Transferred, is_new_training_batch
 
 _DEEPEST = 6
 

@@ -25,7 +25,8 @@ def own_groups(world: object, timeout: timedelta | None) -> tuple[dist.ProcessGr
     The first is on gloo, so its messages never wait for a GPU. The second keeps exchanges apart from DDP's buckets,
     which ranks with different graphs send at different times.
     """
-    return cast(Any, (dist.new_group(backend="gloo", timeout=timeout), dist.new_group(timeout=timeout)))
+    control, tensors = (cast(dist.ProcessGroup, dist.new_group(None, timeout, backend)) for backend in ("gloo", None))
+    return control, tensors
 
 
 @dataclass(frozen=True)

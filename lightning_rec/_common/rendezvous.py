@@ -11,7 +11,7 @@ from collections.abc import Callable, Hashable, Sequence
 from datetime import timedelta
 from functools import lru_cache
 from itertools import count
-from typing import Any, NamedTuple, Protocol, TypeVar
+from typing import Any, NamedTuple, Protocol, TypeVar, cast
 from weakref import WeakValueDictionary
 
 import torch
@@ -155,9 +155,11 @@ class Rendezvous:
         leaving = bytearray(_STATUS.pack(kind, tag, text.encode(errors="replace"))) * self._ranks.size
         arriving = bytearray(len(leaving))
         # One hop, where an all-reduce over gloo goes twice round the ring.
-        buffers = (torch.frombuffer(buffer, dtype=torch.uint8) for buffer in (arriving, leaving))
+        output, input = (torch.frombuffer(buffer, dtype=torch.uint8) for buffer in (arriving, leaving))
         self._rounds += 1
-        return dist.all_to_all_single(*buffers, group=self._ranks.control, async_op=True), arriving
+        return cast(
+            dist.Work, dist.all_to_all_single(output, input, group=self._ranks.control, async_op=True)
+        ), arriving
 
     def _round(self, kind: int, tag: int, text: str) -> list[_Status]:
         self._error_is_known = False

@@ -14,7 +14,7 @@ class ShardSpec(NamedTuple):
     width: int
 
     @property
-    def index(self) -> tuple[slice, slice]:
+    def slices(self) -> tuple[slice, slice]:
         return slice(self.first_row, self.first_row + self.rows), slice(
             self.first_column, self.first_column + self.width
         )

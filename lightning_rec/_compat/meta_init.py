@@ -53,17 +53,17 @@ class _Recorder(TorchDispatchMode):
 class _Remembering(Tensor):
     """The weight, or a view of it."""
 
-    log: _Log
+    history: _Log
 
     @classmethod
     def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         own = next(leaf for leaf in tree_leaves((args, kwargs)) if isinstance(leaf, _Remembering))
-        log = own.log
+        log = own.history
 
         def remembering(result: Tensor) -> Tensor:
             if type(result) is Tensor and log.covers(result):
                 result = result.as_subclass(_Remembering)
-                result.log = log
+                result.history = log
             return result
 
         with torch._C.DisableTorchFunctionSubclass():
@@ -77,7 +77,7 @@ class _Remembering(Tensor):
 class _MetaWeight(_Remembering, nn.Parameter):
     def __deepcopy__(self, memo: dict[int, Any]) -> Tensor:
         copy = nn.Parameter(torch.empty(self.shape, dtype=self.dtype, device="meta"), self.requires_grad)
-        _remember(copy, list(self.log.writes))
+        _remember(copy, list(self.history.writes))
         return copy
 
     def __reduce_ex__(self, protocol: Any) -> Any:
@@ -92,11 +92,11 @@ def _note_skipped_initializer(tensor: _Remembering) -> None:
     if frame.f_globals["__name__"] == "torch.nn.init":
         code = frame.f_code
         given = {name: frame.f_locals[name] for name in code.co_varnames[1 : code.co_argcount]}
-        tensor.log.add(tensor, frame.f_globals[code.co_name], (), given)
+        tensor.history.add(tensor, frame.f_globals[code.co_name], (), given)
 
 
 def _remember(weight: Tensor, writes: list[Write]) -> None:
-    vars(weight)["log"] = _Log(weight.untyped_storage(), max(weight.shape[1], 1), writes)
+    vars(weight)["history"] = _Log(weight.untyped_storage(), max(weight.shape[1], 1), writes)
     weight.__class__ = _MetaWeight
 
 
@@ -110,7 +110,7 @@ def take_writes(weight: Tensor) -> list[Write]:
     """What was done to the weight on meta, which from here on is an ordinary parameter."""
     if type(weight) is _MetaWeight:
         weight.__class__ = nn.Parameter  # type: ignore[assignment]
-        vars(weight)["_meta_writes"] = vars(weight).pop("log").writes
+        vars(weight)["_meta_writes"] = vars(weight).pop("history").writes
     writes: list[Write] = vars(weight).get("_meta_writes", []) if weight.is_meta else []
     return writes
 

@@ -32,7 +32,9 @@ def as_for(value: T, peer: object) -> T:
 def rebased(cls: type[T], peer: object) -> type[T]:
     """``cls``, whose ``super()`` calls reach the copy of its base that ``peer`` belongs to."""
     base = _lightning_base(cls)
-    return _rebased(cls, base, as_for(base, peer))
+    own: type = cls
+    result: type[T] = _rebased(own, base, as_for(base, peer))
+    return result
 
 
 @cache

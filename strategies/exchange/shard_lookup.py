@@ -41,9 +41,10 @@ class ShardLookup:
 
     def __call__(self, bags: JaggedIds | int, training: bool) -> tuple[Tensor, Record]:
         """The embeddings, and what records their gradient. ``bags`` is the batch size on a rank that holds no shard."""
-        if isinstance(bags, int) or self._kernel is None:
+        if isinstance(bags, int):
             shape = (bags, 0) if self._pooled else (0, self._features[0].table.local.weight.shape[1])
             return torch.zeros(shape, device=self._device), partial(self._record, None)
+        assert self._kernel is not None
         lookup = Lookup(self._layout, bags.ids, bags.offsets, bags.weights)
         return self._kernel.forward(lookup, training), partial(self._record, lookup)
 

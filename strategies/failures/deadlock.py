@@ -66,9 +66,13 @@ class Lookout:
         self._rendezvous, self._ranks, self._detector = rendezvous, ranks, DeadlockDetector()
         self._store = dist.PrefixStore("lightning_rec lookout", dist.group.WORLD.get_group_store())
         self._watched, self._ended = threading.get_ident(), threading.Event()
-        thread = threading.Thread(target=self._run, name="rec_sharded lookout", daemon=True)
-        thread.start()
-        atexit.register(lambda: (self._ended.set(), thread.join()))
+        self._thread = threading.Thread(target=self._run, name="rec_sharded lookout", daemon=True)
+        self._thread.start()
+        atexit.register(self._end)
+
+    def _end(self) -> None:
+        self._ended.set()
+        self._thread.join()
 
     @staticmethod
     @lru_cache(maxsize=1)

@@ -196,7 +196,7 @@ class Gradients:
         table, whole = record.table, record.pending_dense
         if whole is None:
             whole = torch.zeros(table.rows, table.width, dtype=torch.float32, device=self._ranks.device)
-        own = self._ranks.sum(whole)[table.placement.shard_of(self._ranks.rank).index]
+        own = self._ranks.sum(whole)[table.placement.shard_of(self._ranks.rank).slices]
         record.add_dense(own.div_(self._ranks.size))
         record.pending_dense = None
         record.wrote(0)

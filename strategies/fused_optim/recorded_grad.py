@@ -111,7 +111,8 @@ def _divide(grad: RecordedGrad, divisor: Tensor | float, **options: Any) -> Any:
 
 
 def _clamp(grad: RecordedGrad, *args: Any, **options: Any) -> Any:
-    low, high = (*args, *(options.get(name) for name in ("min", "max")[len(args) :]))
+    limits = dict(zip(("min", "max"), args, strict=False)) | options
+    low, high = limits.get("min"), limits.get("max")
     if not (isinstance(low, int | float) and isinstance(high, int | float) and low == -high):
         return NotImplemented
     grad.owner.settle()

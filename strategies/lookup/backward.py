@@ -79,6 +79,7 @@ class Backlog:
         arrived.grads |= {position: grad.data for position, grad in grads.items()}
         arrived.targets |= targets
 
+    @torch.compiler.disable  # type: ignore[untyped-decorator]
     def _after_backward(self) -> None:
         self._own_gradients()
         for lookup in [lookup for lookup in self._arrived if not lookup.plan.exchanges]:
@@ -152,6 +153,7 @@ class _Lookup(torch.autograd.Function):
         return tuple(values)
 
     @staticmethod
+    @torch.compiler.disable  # type: ignore[untyped-decorator]
     def backward(ctx: Any, *grads: Tensor | None) -> tuple[Tensor | None, ...]:
         given = {position: grad for position, grad in zip(ctx.positions, grads, strict=True) if grad is not None}
         lookup, used, seen = ctx.lookup, [], {}

@@ -47,7 +47,7 @@ class _ShardedTableModule(ShardedModule):
         """The plan decides a table's device and type, so ``.to()`` passes it by."""
         table = self._rec.table
         is_ours = table is not None and self._parameters["weight"] is table.parameter and not table.is_released
-        return self if is_ours else super()._apply(fn, recurse)
+        return self if is_ours else super()._apply(fn, recurse)  # type: ignore[no-untyped-call]
 
 
 class ShardedEmbedding(_ShardedTableModule, nn.Embedding):

@@ -1,13 +1,13 @@
 """Finds the tensors in a batch of any shape, and finds the same ones again in the next batch."""
 
-from collections.abc import Hashable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from types import SimpleNamespace
 from typing import TYPE_CHECKING, Any, NamedTuple, TypeAlias
 
 from torch import Tensor
 
 from lightning_rec._common import trees
-from lightning_rec._common.trees import Path as Path
+from lightning_rec._common.trees import Path
 from lightning_rec._compat.torchrec import is_a
 
 if TYPE_CHECKING:
@@ -40,17 +40,6 @@ def _children(value: Any) -> Mapping[Any, Any] | None:
 
 def leaves(batch: Any) -> Iterator[tuple[Path, Leaf]]:
     return ((path, leaf) for path, leaf in trees.leaves(batch, _children, deepest=_DEEPEST) if _is_leaf(leaf))
-
-
-def fingerprint(value: Any) -> Hashable:
-    """Equal for two arguments that are the same memory, unchanged in between."""
-    if is_a(value, "KeyedJaggedTensor"):
-        parts = (value.values(), value.lengths(), value.weights_or_none())
-        return id(value), tuple(value.keys()), *map(fingerprint, parts)
-    if isinstance(value, Tensor):
-        version = 0 if value.is_inference() else value._version
-        return value.data_ptr(), value.shape, value.stride(), value.dtype, version
-    return None if value is None else id(value)
 
 
 class Part(NamedTuple):

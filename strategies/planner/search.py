@@ -156,7 +156,8 @@ def _optimizer_like(table: TableShape) -> type[torch.optim.Optimizer]:
     """TorchRec reckons a table's state from the class of its optimizer, and knows four sizes. This is the nearest."""
     row = table.width * table.itemsize
     sizes = {torch.optim.SGD: 0, torch.optim.Adagrad: row, RowWiseAdagrad: table.itemsize, torch.optim.Adam: 2 * row}
-    return min(sizes, key=lambda optimizer: abs(sizes[optimizer] - table.state))
+    nearest: type[torch.optim.Optimizer] = min(sizes, key=lambda optimizer: abs(sizes[optimizer] - table.state))
+    return nearest
 
 
 @contextmanager

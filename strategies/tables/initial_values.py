@@ -47,9 +47,9 @@ class InitialValues:
             )
             if span is None or reads_tensors or not (rows <= chunk_rows(width) or _treats_rows_alike(func)):
                 raise ValueError(
-                    f"Table '{name}' is on the meta device, so it is built a few rows at a time, but it was initialized "
-                    f"by {func.__name__}, which does not treat whole rows alike. Use an initializer such "
-                    "as uniform_ or normal_, set its weight in on_fit_start(), or build the table on the CPU."
+                    f"Table '{name}' is on the meta device, so it is built a few rows at a time, but it was "
+                    f"initialized by {func.__name__}, which does not treat whole rows alike. Use an initializer "
+                    "such as uniform_ or normal_, set its weight in on_fit_start(), or build the table on the CPU."
                 )
 
     def chunk(self, first_row: int) -> Tensor:

@@ -129,7 +129,7 @@ class Collectives:
         for shard in values.spread.shards:
             low, high = max(first, shard.first_row), min(end, shard.first_row + shard.rows)
             if low < high:
-                place = whole[low - first : high - first, shard.index[1]]
+                place = whole[low - first : high - first, shard.slices[1]]
                 if shard.rank == ranks.rank:
                     place.copy_(local[low - shard.first_row : high - shard.first_row])
                 block = place.contiguous()
@@ -143,7 +143,7 @@ class Collectives:
         wanted = torch.cat([some for some in everyones if some is not None]).to(ranks.device).unique()
         rows = torch.zeros(len(wanted), values.spread.shape[1], dtype=local.dtype, device=ranks.device)
         held = (wanted >= shard.first_row) & (wanted < shard.first_row + shard.rows)
-        rows[held, shard.index[1]] = local[(wanted[held] - shard.first_row).to(local.device)].to(ranks.device)
+        rows[held, shard.slices[1]] = local[(wanted[held] - shard.first_row).to(local.device)].to(ranks.device)
         # Every byte is zero on all ranks but one.
         ranks.sum(rows.view(torch.uint8))
         return None if ids is None else rows[torch.searchsorted(wanted, ids.to(ranks.device))].to(local.device)
@@ -152,7 +152,7 @@ class Collectives:
         local, shard = values.local, values.spread.own
         for ids, rows in filter(None, self._ranks.gather(own)):
             held = (ids >= shard.first_row) & (ids < shard.first_row + shard.rows)
-            local[(ids[held] - shard.first_row).to(local.device)] = rows[held][:, shard.index[1]].to(local)
+            local[(ids[held] - shard.first_row).to(local.device)] = rows[held][:, shard.slices[1]].to(local)
         values.wrote(digest("put"))
 
     def _reduce(self, values: Values, kind: str, dim: int | None, power: float | None) -> Tensor:
@@ -164,7 +164,7 @@ class Collectives:
         shape = () if dim is None else (spread.shape[1 - dim],)
         result = torch.full(shape, neutral, dtype=dtype, device=self._ranks.device)
         if spread.own.rows:
-            own = result if dim is None else result[spread.own.index[1 - dim]]
+            own = result if dim is None else result[spread.own.slices[1 - dim]]
             own.copy_(reduce_shard(local, kind, dim, power, dtype))
         if kind == "sum":
             return self._ranks.sum(result).to(local.device)

@@ -58,12 +58,14 @@ def elementwise(func: Any, name: str, first: Any, args: Any, kwargs: Any) -> Any
     local_args, local_kwargs = tree_map_only(Tensor, on_shard, (args, kwargs))
     with torch.inference_mode(False), torch.no_grad():
         local = func(*local_args, **local_kwargs)
+    if not isinstance(local, Tensor):  # torch counts `equal` as pointwise.
+        return NotImplemented
     if in_place:
         held.wrote(label)
     elif local is held.local:
         return lead
     result = lead.like(held if in_place else held.like(local, label), wants_gradient)
-    made_by = expression and (expression, result.held.key)
+    made_by = None if expression is None else (expression, result.held.key)
     if expression is not None and has_gradient and local.is_floating_point():
         with_gradient(result, expression)
         if in_place:

@@ -122,7 +122,7 @@ class Sum(NamedTuple):
 
         with torch.enable_grad():
             own = self.of(evaluate(self.source, read, spread.part_of))
-        return torch.autograd.grad(own, leaf, grad if self.dim is None else grad[spread.own.index[1 - self.dim]])[0]
+        return torch.autograd.grad(own, leaf, grad if self.dim is None else grad[spread.own.slices[1 - self.dim]])[0]
 
 
 def with_gradient(

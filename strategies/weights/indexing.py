@@ -132,7 +132,8 @@ def embedding_bag(input: Tensor, weight: HeldTensor, **options: Any) -> Tensor:
         places = places.masked_fill(input == padding % len(weight), len(ids))
     # One more row stands for the padding.
     rows = F.pad(rows_by_id(weight, ids), (0, 0, 0, 1))
-    return F.embedding_bag(places, rows, **options | {"sparse": False, "padding_idx": len(ids)})
+    options.update(sparse=False, padding_idx=len(ids))
+    return F.embedding_bag(places, rows, **options)
 
 
 @torch.no_grad()

@@ -72,7 +72,7 @@ class TableTensor(HeldTensor):
         if any(getattr(kind, "makes_table_tensors", False) for kind in types):
             return NotImplemented
         first = args[0] if args else kwargs.get("tensor", kwargs.get("input"))
-        result = NotImplemented
+        result: Any = NotImplemented
         if name.startswith("_foreach_"):
             return _for_each(name.removeprefix("_foreach_"), args, kwargs)
         if func is F.embedding and isinstance(args[1], cls):
@@ -153,7 +153,7 @@ def _special(func: Any, name: str, tensor: TableTensor, args: Any, kwargs: Any) 
     return NotImplemented
 
 
-def _reduce(tensor: TableTensor, kind: str, dim: int | None, power: float | None) -> Tensor:
+def _reduce(tensor: Any, kind: str, dim: int | None, power: float | None) -> Tensor:
     total = Sum(source_of(tensor), dim, power, torch.promote_types(tensor.dtype, torch.float32))
     try:
         if not needs_gradient(tensor):

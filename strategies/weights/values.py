@@ -30,7 +30,7 @@ class Spread:
 
     def part_of(self, whole: Tensor) -> Tensor:
         """What this rank's shard meets of a tensor that broadcasts to the matrix."""
-        for dim, index in zip(range(-whole.dim(), 0), self.own.index[2 - whole.dim() :], strict=True):
+        for dim, index in zip(range(-whole.dim(), 0), self.own.slices[2 - whole.dim() :], strict=True):
             if whole.shape[dim] == self.shape[dim]:
                 whole = whole[index] if dim == -whole.dim() else whole[:, index]
         return whole
@@ -102,5 +102,5 @@ def fingerprint(operand: Any) -> Hashable:
     # An expanded tensor is read once.
     distinct = operand.detach()[tuple(slice(None if stride else 1) for stride in operand.stride())]
     return tuple(operand.shape), zlib.crc32(
-        distinct.to_dense().cpu().reshape(-1).contiguous().view(torch.uint8).numpy()
+        distinct.to_dense().cpu().reshape(-1).contiguous().view(torch.uint8).numpy().data
     )

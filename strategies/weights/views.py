@@ -41,7 +41,7 @@ def write_rows(values: Values, first: int, rows: Tensor) -> None:
     shard = values.spread.own
     low, high = max(first, shard.first_row), min(first + len(rows), shard.first_row + shard.rows)
     if low < high:
-        own = rows[low - first : high - first, shard.index[1]]
+        own = rows[low - first : high - first, shard.slices[1]]
         values.local[low - shard.first_row : high - shard.first_row] = own.detach()
     values.wrote(digest(first, len(rows)))
 

@@ -29,6 +29,7 @@ CONNECTORS, SHARDING = "lightning.pytorch.trainer.connectors", "torchrec.distrib
 ROUTERS = "torchrec.distributed.embeddingbag torchrec.distributed.embedding"
 # For a name that we plant or probe, the code that must still use it. An override that its base calls needs no entry.
 USED_BY = {
+    "_val_check_time_interval": "lightning.pytorch.loops.training_epoch_loop",
     "_apply": "torch.nn:Module.to",
     "_backward_hooks": "torch:Tensor.register_hook",
     "_compiled_call_impl": "torch.nn:Module._wrapped_call_impl",
@@ -56,7 +57,7 @@ USED_BY = {
     "_optimizer_classes": "torchrec.distributed.planner.shard_estimators",
 }
 # Names of our own that we keep on others' objects, or reach only through vars().
-OURS = {"_own_class", "_watcher"}
+OURS = {"_own_class", "_on_use", "_meta_writes", "_batches", "_rendezvous"}
 
 # How the libraries go about their work, where we imitate or lean on it: whole expressions, statements or targets.
 RELIED_ON = {
@@ -226,7 +227,16 @@ def test_the_libraries_still_work_as_we_take_them_to(code):
 
 @pytest.mark.parametrize(
     ("library", "homes"),
-    [("torchrec", ("_compat.torchrec",)), ("lightning", ("_compat.lightning", "strategies.pipeline.loops"))],
+    [
+        ("torchrec", ("_compat.torchrec",)),
+        (
+            "lightning",
+            (
+                "_compat.lightning",
+                *(f"strategies.pipeline.{name}" for name in ("signals", "training_loops", "evaluation_loops")),
+            ),
+        ),
+    ],
 )
 def test_private_names_are_imported_in_few_modules(library, homes):
     assert len(TREES) > 20

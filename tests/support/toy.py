@@ -179,7 +179,7 @@ def whole(tensor):
     if not isinstance(tensor, SpreadTensor):
         return tensor.detach().cpu().clone()
     result = torch.zeros(tensor.shape, device="cuda" if dist.get_backend() == "nccl" else "cpu")
-    result[tensor.shard.index] = tensor.local
+    result[tensor.shard.slices] = tensor.local
     dist.all_reduce(result)
     return result.to("cpu", tensor.dtype)
 

@@ -44,7 +44,7 @@ def gather_table(ranks: Ranks, table: SpreadTensor, device: torch.device) -> Ten
             )
             if shard.rank:
                 dist.recv(part, shard.rank)
-            whole[shard.index] = part
+            whole[shard.slices] = part
         elif ranks.rank == shard.rank:
             dist.send(table.local.contiguous(), 0)
     return whole

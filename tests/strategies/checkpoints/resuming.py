@@ -102,6 +102,6 @@ class Touches:
 
 
 @cache
-def uninterrupted(optimizer, steps=STEPS):
+def uninterrupted(optimizer, steps=STEPS, lazy=False):
     """In plain float64 PyTorch."""
-    return Reference(Toy(optimizer)).train(list(Positioned(rank=0))[:steps])
+    return Reference(Toy(optimizer)).train(list(Positioned(rank=0))[:steps], lazy=lazy)

@@ -166,4 +166,5 @@ def test_other_table_shapes_are_refused_by_name_on_every_rank(saved):
 def test_the_checkpoint_of_format_1_still_resumes():
     # Two ranks saved it at step 5, with the `adam` optimizer and the MIXED plan. It must never be made again.
     kept = Path(__file__).with_name("format_1.ckpt")
-    assert_same(train(Toy(adam, seed=1), resume=kept), uninterrupted(adam))
+    with pytest.warns(UserWarning, match="goes on lazily"):
+        assert_same(train(Toy(adam, seed=1), resume=kept), uninterrupted(adam, lazy=True))

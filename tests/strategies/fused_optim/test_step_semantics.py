@@ -293,13 +293,12 @@ def test_logged_gradient_norms_are_those_of_whole_tables(order):
         assert_same(norms, grad_norm(reference.model, order))
 
 
-def test_any_other_use_of_a_recorded_gradient_is_an_error_that_names_the_way_out():
+def test_any_other_use_of_a_recorded_gradient_gets_its_values():
     class Noisy(Toy):
         def on_before_optimizer_step(self, optimizer):
             self.weighted.embedding_bags["weighted"].weight.grad.add_(0.1)
 
-    with pytest.raises(NotImplementedError, match=r"'weighted' is fused.*`add_`.*exclude=\['weighted'\]"):
-        fit(Noisy)
+    assert_same(fit(Noisy), fit(Noisy, strategy="auto"))
 
 
 def test_weights_of_a_weighted_collection_get_their_gradient(setting):

@@ -209,12 +209,12 @@ def test_the_plan_says_why_a_table_stays_ordinary():
     (plan,) = printed_plans(lambda: fit(unfusable, batches=batches, strategy={"exclude": ["skipped"]}))
     notes = {row[0]: row[-1] for row in (re.split(r"\s{2,}", line) for line in plan.splitlines()[3:])}
     assert notes == {
-        "tied": "weight tied to another layer",
+        "tied": "exact",
         "maximum": "max pooling",
         "doubled": "subclass with its own forward",
-        "small": "Adagrad",
+        "small": "exact",
         "skipped": "excluded",
-        "taken": "Adagrad",
+        "taken": "exact",
         "bounded": "max_norm",
     }
 
@@ -227,16 +227,12 @@ def full_softmax():
 
 
 @pytest.mark.parametrize(("world", "kind"), [(1, "auto"), (2, "data_parallel"), (2, "row_wise"), (2, "table_wise")])
-def test_training_through_the_weight_itself_is_an_error_that_names_the_option(world, kind):
-    def job():
-        with pytest.raises(RuntimeError, match=re.escape("RecShardedStrategy(exclude=['items'])")):
-            fit(full_softmax, world, batches=partial(batches, world=world), strategy={"sharding": kind})
-
-    assert ranks.outcomes(job, time_limit=60) == [None, None] if world > 1 else job() is None
+def test_training_through_the_weight_itself_gives_the_right_result(world, kind):
+    check(full_softmax, world, sharding=kind)
 
 
 @pytest.mark.parametrize("world", [1, 2])
-def test_that_option_gives_the_right_result(world):
+def test_so_does_leaving_the_table_out(world):
     check(full_softmax, world, exclude=["items"])
 
 
@@ -245,8 +241,7 @@ def test_a_shard_never_passes_for_the_whole_weight(read):
     def job():
         model = every_call()
         make_trainer(2, strategy={"sharding": "row_wise"}).predict(_without_predictions(model), batches(0))
-        with torch.no_grad(), pytest.raises(RuntimeError, match="'rows' is used directly"):
-            read(model.rows.weight)
+        assert torch.equal(read(model.rows.weight), read(weights(model)["rows.weight"]))
 
     ranks.run(job)
 
