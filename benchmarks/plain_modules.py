@@ -1,4 +1,7 @@
-"""A model of 26 separate ``nn.Embedding`` modules under Adam: rec_sharded, beside "auto" and a TorchRec collection.
+"""A model of 26 separate ``nn.Embedding`` modules: rec_sharded, beside "auto" and a TorchRec collection.
+
+All three do the same work: sparse gradients and Adagrad, which leaves the other rows alone.
+
 
 python benchmarks/plain_modules.py [--device cuda]
 """
@@ -33,7 +36,7 @@ class Model(nn.Module):
             configs = [EmbeddingBagConfig(rows, width, f"f{index}") for index in range(count)]
             self.tables = EmbeddingBagCollection(configs, device=torch.device("meta"))
         else:
-            self.tables = nn.ModuleList(nn.Embedding(rows, width, device="meta") for _ in range(count))
+            self.tables = nn.ModuleList(nn.Embedding(rows, width, sparse=True, device="meta") for _ in range(count))
         values = torch.randn(rows, width) / 100
         for table in self.tables.to_empty(device="cpu").parameters():
             table.detach().copy_(values)
@@ -47,24 +50,23 @@ class Model(nn.Module):
         return (nn.functional.binary_cross_entropy_with_logits(self.top(embeddings).squeeze(1), labels.float()),)
 
 
-def train(collection: bool, sharded: bool, device: str, steps: int, optimizer: Any) -> Model:
+def train(collection: bool, sharded: bool, device: str, steps: int) -> Model:
     batches = WORKLOAD.batches(pinned=device == "cuda")
     if not collection:
         batches = [(b.sparse_features.values().view(WORKLOAD.tables, -1).T.contiguous(), b.labels) for b in batches]
         batches = [(ids.pin_memory() if device == "cuda" else ids, labels) for ids, labels in batches]
     model, strategy = Model(collection), RecShardedStrategy(use_experimental_tbe=True) if sharded else "auto"
-    fit(Trained(model, optimizer), Repeated(batches, steps), strategy, Clock(device))
+    fit(Trained(model), Repeated(batches, steps), strategy, Clock(device))
     return model
 
 
 def first_table(collection: bool, sharded: bool, device: str) -> np.ndarray:
-    # Under Adam the looked-up-rows rule sets "auto" apart, so the three are compared under SGD.
-    model = train(collection, sharded, device, 3, partial(torch.optim.SGD, lr=1.0))
+    model = train(collection, sharded, device, 3)
     return next(model.tables.parameters()).numpy(force=True)
 
 
 def timed(collection: bool, sharded: bool, device: str, turns: int) -> None:
-    train(collection, sharded, device, steps_for(turns if sharded or device == "cuda" else 1, device), torch.optim.Adam)
+    train(collection, sharded, device, steps_for(turns, device))
 
 
 def main() -> None:

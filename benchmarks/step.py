@@ -162,8 +162,11 @@ def delay_exchanges(seconds: float) -> None:
             super().__init__()
             self._work, self._due = work, time.perf_counter() + seconds
 
+        def is_completed(self) -> bool:
+            return bool(self._work.is_completed())
+
         def wait(self, *args: Any) -> bool:
-            self._work.wait()
+            self._work.wait(*args)
             time.sleep(max(self._due - time.perf_counter(), 0))
             return True
 

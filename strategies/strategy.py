@@ -300,15 +300,17 @@ class RecShardedStrategy(DDPStrategy):
         module, precision = self._module, self.precision_plugin
         # With its sync blocked, a manual step may run any number of backward passes on each rank.
         in_step = self._syncs_backward or module.automatic_optimization
-        if in_step:
+        if in_step and not module.automatic_optimization:
+            # DDP may sort its buckets here, which is a collective.
             self._rendezvous.meet("the start of backward")
-            self._batches.send_ids()
         self.pre_backward(closure_loss)
         closure_loss = precision.pre_backward(closure_loss, module)
         gradients = self._sharded.dispatcher.gradients
         with gradients.synchronized(closure_loss, replicas=self._syncs_backward) if in_step else nullcontext():
             precision.backward(closure_loss, module, optimizer, *args, **kwargs)
             self.post_backward(closure_loss)
+        if in_step:
+            self._batches.send_ids()
         if self._syncs_backward:
             self._sharded.newcomers.average_gradients()
         return precision.post_backward(closure_loss, module)

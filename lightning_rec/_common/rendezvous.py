@@ -183,16 +183,25 @@ class Rendezvous:
         return statuses
 
     def _wait(self, work: dist.Work, place: str) -> None:
-        while not work.is_completed():
+        while True:
             try:
+                # The time limit only interrupts the wait, and leaves the round running.
                 work.wait(_POLL)
-            except RuntimeError:
+                return
+            except RuntimeError as error:
                 if failure := self.failure():
                     raise RuntimeError(failure) from None
-        try:
-            work.wait()
-        except RuntimeError as error:
-            raise RuntimeError(f"This rank waited at {place}, which needs every rank, but one is gone.") from error
+                if work.is_completed() and not _has_succeeded(work):
+                    raise RuntimeError(
+                        f"This rank waited at {place}, which needs every rank, but one is gone."
+                    ) from error
+
+
+def _has_succeeded(work: dist.Work) -> bool:
+    try:
+        return bool(work.wait())
+    except RuntimeError:
+        return False
 
 
 @lru_cache(maxsize=1)

@@ -2,7 +2,7 @@
 
     at the start of step i      i+1 is fetched, moved to the device, copied and checked; the ranks meet, and start to
                                 exchange how many ids they will send
-    before step i's backward    the ids are sent, and travel while backward and the optimizer run
+    after step i's lookup       the ids are sent, and travel while the dense layers and the optimizer run
     at the start of step i+1    the ids have arrived
 
 On a GPU all of that runs on a stream of its own. Rows are read only in the step itself, so they are never stale.
@@ -147,7 +147,7 @@ class Pipeline:
             fetched = new.fetched
             if fetched is not None and self._trace:
                 with suppress(Exception):
-                    new.prefetch = Prefetch(self._dispatcher, self._trace, dict(leaves(fetched.batch)))
+                    new.prefetch = Prefetch(self._dispatcher, self._trace, dict(leaves(fetched.batch)), self.send_ids)
         last, failed = fetched is not None and fetched.last, new.error is not None
         own = BatchStatus(failed, fetched is None and not failed, last, fetched is not None and not last, interrupted)
         tag = None if new.prefetch is None else new.prefetch.tag
@@ -193,7 +193,7 @@ class Pipeline:
     def _send(self, batch: InFlightBatch) -> None:
         if batch.prefetch is not None and not batch.sent:
             batch.sent = True
-            with self._aside(), record_function("rec_sharded: exchange ids"):
+            with torch.inference_mode(False), self._aside(), record_function("rec_sharded: exchange ids"):
                 for lookup in batch.prefetch.lookups:
                     lookup.send()
 

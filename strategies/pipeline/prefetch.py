@@ -5,7 +5,7 @@ cannot have changed since they were read. Any other call is looked up on the spo
 """
 
 from collections import Counter, defaultdict
-from collections.abc import Hashable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from contextlib import suppress
 from functools import partial
 from typing import Any, NamedTuple
@@ -62,8 +62,14 @@ class LookupTracer:
 class _Group:
     """One lookup for several calls. The first of them computes the embeddings of all."""
 
-    def __init__(self, dispatcher: Dispatcher, adapters: Sequence[ModuleAdapter], calls: Sequence[Call]) -> None:
-        self._dispatcher, self._adapters = dispatcher, adapters
+    def __init__(
+        self,
+        dispatcher: Dispatcher,
+        adapters: Sequence[ModuleAdapter],
+        calls: Sequence[Call],
+        after_exchange: Callable[[], None],
+    ) -> None:
+        self._dispatcher, self._adapters, self._after_exchange = dispatcher, adapters, after_exchange
         specs = [adapter.spec_of(call) for adapter, call in zip(adapters, calls, strict=True)]
         parts = [adapter.read(call) for adapter, call in zip(adapters, calls, strict=True)]
         spec = specs[0]
@@ -104,6 +110,8 @@ class _Group:
         with torch.inference_mode(False):
             lookup = self._lookup = dispatcher.numbered(self.pending.compute(training=True))
             values = lookup.per_feature() if len(self._adapters) > 1 else None
+        if plan.exchanges:
+            self._after_exchange()
         if values is None:
             return dispatcher.embeddings(lookup, self._adapters[0].concatenated)
         for other, (_, table, *_) in enumerate(plan.spec.features):
@@ -123,13 +131,16 @@ class _Group:
 class Prefetch:
     """The lookups of one batch, checked and ready to be sent ahead. Raises if the trace does not fit the batch."""
 
-    def __init__(self, dispatcher: Dispatcher, trace: LookupTrace, batch: Mapping[Path, Leaf]) -> None:
+    def __init__(
+        self, dispatcher: Dispatcher, trace: LookupTrace, batch: Mapping[Path, Leaf], after_exchange: Callable[[], None]
+    ) -> None:
+        """``after_exchange`` is called on all ranks at one point, when they have made one of these lookups."""
         self._groups: list[_Group] = []
         self._waiting: dict[ModuleAdapter, list[tuple[Call, _Group, int, int]]] = defaultdict(list)
         for traced in trace:
             adapters = [adapter for adapter, _ in traced]
             calls = [adapter.unpack(*(_find(part, batch) for part in parts)).copy() for adapter, parts in traced]
-            group = _Group(dispatcher, adapters, calls)
+            group = _Group(dispatcher, adapters, calls, after_exchange)
             self._groups.append(group)
             for index, (adapter, call) in enumerate(zip(adapters, calls, strict=True)):
                 self._waiting[adapter].append((call, group, index, group.pending.plan.tag + len(self._groups)))
