@@ -4,6 +4,7 @@ import lightning as L
 import pytest
 import torch
 from lightning.pytorch.plugins.environments import LightningEnvironment
+from lightning.pytorch.strategies import DDPStrategy
 from torchmetrics import MeanMetric
 
 from lightning_rec.data import DataError, TabularData
@@ -32,6 +33,9 @@ class Biases(L.LightningModule):
         loss = self.training_step(batch, index)
         self.loss.update(loss, len(batch.labels))
         self.log("val_loss", self.loss, batch_size=len(batch.labels))
+        # Lightning's own ddp rounds the ranks' mean count of rows down.
+        if type(self.trainer.strategy) is not DDPStrategy and self.trainer.world_size > 1:
+            self.log("synced_loss", loss, batch_size=len(batch.labels), sync_dist=True)
 
     def configure_optimizers(self):
         return torch.optim.SGD(self.parameters(), lr=0.1)
@@ -51,6 +55,8 @@ def validated(path, make_model, strategy, devices, batch_size, accumulate):
         **QUIET,
     )
     trainer.fit(make_model(), data)
+    metrics = trainer.callback_metrics
+    torch.testing.assert_close(metrics.get("synced_loss", metrics["val_loss"]), metrics["val_loss"])
     return {name: value.item() for name, value in trainer.callback_metrics.items() if name.startswith("val")}
 
 
