@@ -1,5 +1,6 @@
 """The reference model: a logistic regression, with a small DCN-v2 beside it."""
 
+import math
 from collections.abc import Callable, Iterable
 from itertools import pairwise
 from typing import Any
@@ -30,7 +31,15 @@ _INITIAL_RANGE = 0.005
 # these numbers it starts smaller and takes shorter steps, by the square of the shortfall.
 _ROWS_FOR_DEEP, _ROWS_PER_ID_FOR_DEEP, _LEAST_DEPTH = 50_000, 60, 0.03
 _DEEP_EPS, _NUMBERS_EPS = 0.01, 0.1
-_TABLE_RATE, _ROWS_FOR_TABLE_RATE, _MOST_TABLE_SPEEDUP = 60, 8_000, 3
+
+
+def _table_rate(tables: int, rows: int) -> float:
+    """The tables' learning rate, as a multiple of the dense layers'. benchmarks/default_fit.py checks the constants."""
+    # The terms of all tables add up, so each takes shorter steps where there are many.
+    share = 1 / (tables + 3)
+    # More rows even out the noise of longer steps, which spare epochs. Many tables would overfit within the first.
+    speedup = max(min(math.sqrt(rows / 8_000), 3, 32 * share), 1)
+    return 60 * speedup * share
 
 
 class Ranker(LightningModule):
@@ -116,10 +125,7 @@ class Ranker(LightningModule):
         rows_per_id = encoding.training_rows * self._tables / max(encoding.distinct_values, 1)
         depth = min(encoding.training_rows / _ROWS_FOR_DEEP, rows_per_id / _ROWS_PER_ID_FOR_DEEP, 1)
         self._depth = max(depth**2, _LEAST_DEPTH)
-        # The terms of all tables add up, so each takes shorter steps where there are many. More rows even out the
-        # noise of longer steps, which then spare epochs.
-        speedup = min(max(encoding.training_rows / _ROWS_FOR_TABLE_RATE, 1) ** 0.5, _MOST_TABLE_SPEEDUP)
-        self._table_rate = _TABLE_RATE * speedup / (self._tables + 3)
+        self._table_rate = _table_rate(self._tables, encoding.training_rows)
         inputs = len(encoding.numeric) + (self.hparams["embedding_dim"] - self._terms) * self._tables
         crosses = [
             (nn.Linear(inputs, rank, bias=False), nn.Linear(rank, inputs)) for _ in range(self.hparams["cross_layers"])
