@@ -94,7 +94,9 @@ class ShardedTable:
         return not self.is_released and (self.is_movable or self._is_in_place())
 
     def _is_in_place(self) -> bool:
-        return self.held is not None or self.parameter.data_ptr() == self.local.weight.data_ptr()
+        if self.held is not None or watching.is_watched(self.parameter):
+            return True
+        return self.parameter.data_ptr() == self.local.weight.data_ptr()
 
     def _has_aliases(self) -> bool:
         """Whether any tensor but the parameter, and our own of it, uses the memory."""

@@ -16,7 +16,7 @@ class _Watched(nn.Parameter):
     @classmethod
     def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         watched = (
-            [] if describes(func) or func.__name__ == "data_ptr" else torch.utils._pytree.tree_leaves((args, kwargs))
+            [] if describes(func) else torch.utils._pytree.tree_leaves((args, kwargs))
         )
         for parameter in watched:
             if type(parameter) is cls:
