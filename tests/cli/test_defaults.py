@@ -10,7 +10,8 @@ from sklearn.metrics import log_loss, roc_auc_score
 from sklearn.preprocessing import OneHotEncoder
 from threadpoolctl import threadpool_limits
 
-from tests.cli.running import command, results
+from tests.cli.running import command, results, write_clicks
+from tests.support import ranks
 
 
 @pytest.mark.filterwarnings("ignore::FutureWarning")
@@ -38,3 +39,19 @@ def test_the_default_fit_keeps_its_best_epoch_and_matches_logistic_regression_wh
     # No later epoch is better, so resuming names the same weights.
     resumed = results(command("fit", "--ckpt_path", printed["checkpoint"]))
     assert (resumed["checkpoint"], resumed["val_loss"]) == (printed["checkpoint"], printed["val_loss"])
+
+
+def test_two_ranks_stop_at_the_same_epoch_with_the_same_metrics_and_score_a_lone_row():
+    args = ["--data.path", write_clicks("clicks.csv", 301), "--data.label=clicked", "--data.group=item"]
+    args += ["--data.batch_size=61", "--model.learning_rate=0.1"]
+    alone = results(command("fit", *args))
+    shared = results(ranks.run(command, "fit", *args, "--trainer.devices=2", folder=Path.cwd())[0])
+    checkpoint = shared.pop("checkpoint")
+    assert Path(checkpoint).name == Path(alone.pop("checkpoint")).name
+    del alone["train_loss"], shared["train_loss"]  # rank 0's share of the last step
+    assert "val_gauc" in alone
+    assert shared == pytest.approx(alone, abs=2e-4)
+
+    Path("one.csv").write_text("user,item\n2,i1\n")
+    scoring = ["predict", "--ckpt_path", checkpoint, "--data.path=one.csv", "--trainer.devices=2"]
+    assert "(1 rows)" in ranks.run(command, *scoring, folder=Path.cwd())[0]
