@@ -343,3 +343,9 @@ def test_parquet_with_a_name_twice_or_a_damaged_page_is_refused(write, tmp_path)
     pq.write_table(table, path, compression="none", write_page_checksum=True)
     with pytest.raises(DataError, match=r"damaged.*checksum"):
         contents(write(path.read_bytes().replace(b"New York", b"New Cork")))
+
+
+def test_a_parquet_type_that_has_no_spelling_is_named(tmp_path):
+    pq.write_table(pa.table(COLUMNS | {"big": pa.array([1, 2, 3, 4], pa.decimal256(60))}), tmp_path / "rows.parquet")
+    with pytest.raises(DataError, match=r"'big' is of the type decimal256.*--data.ignored"):
+        contents(tmp_path / "rows.parquet")

@@ -9,6 +9,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 import pyarrow.parquet as pq
 
+from lightning_rec.data.errors import DataError
 from lightning_rec.data.options import Dialect, column_name
 
 CHUNK_BYTES = 8 * 2**20
@@ -87,10 +88,16 @@ class ParquetFile:
             if (pc.max(pc.abs(cells)).as_py() or 0) > {16: 2**11, 32: 2**24, 64: 2**53}[kind.bit_width]:
                 self.rounded.add(name)
         # Models know the ids of DuckDB's spelling of floats, dates and the rest.
-        relation = self._database.from_arrow(pa.table({"cell": cells}))
-        is_text = str(relation.types[0]) == "BLOB" and not self._dialect.escaped_binary
-        spelling = "coalesce(try(decode(cell)), cell::VARCHAR)" if is_text else "cell::VARCHAR"
-        return relation.project(spelling).to_arrow_table().column(0).combine_chunks()
+        try:
+            relation = self._database.from_arrow(pa.table({"cell": cells}))
+            is_text = str(relation.types[0]) == "BLOB" and not self._dialect.escaped_binary
+            spelling = "coalesce(try(decode(cell)), cell::VARCHAR)" if is_text else "cell::VARCHAR"
+            return relation.project(spelling).to_arrow_table().column(0).combine_chunks()
+        except duckdb.Error:
+            raise DataError(
+                f"column {name!r} is of the type {kind}, which cannot be read as text. Save it as another type, or "
+                "name it in --data.ignored."
+            ) from None
 
 
 def _text_bytes(cells: pa.Array) -> int:
