@@ -23,16 +23,17 @@ from lightning_rec._common.sharded import SpreadTensor
 from lightning_rec._compat import lightning as _lightning
 from lightning_rec._compat import namespaces
 from lightning_rec._compat.torchrec import is_a
-from lightning_rec.optim.split import JoinedOptimizer, declare_non_fused, parts_of
+from lightning_rec.optim.split import declare_non_fused
 from lightning_rec.strategies.checkpoints.checkpointer import Checkpointer
 from lightning_rec.strategies.failures.restarts import fresh_store
 from lightning_rec.strategies.failures.watchdog import Watchdog
-from lightning_rec.strategies.fused_optim.finding import take_in_backward_optimizers
+from lightning_rec.strategies.fused_optim.finding import with_in_backward_optimizers
 from lightning_rec.strategies.pipeline import loops
 from lightning_rec.strategies.pipeline.batch_parts import leaves
 from lightning_rec.strategies.pipeline.pipeline import Pipeline
 from lightning_rec.strategies.pipeline.training_loops import Transferred
 from lightning_rec.strategies.planner.attaching import held
+from lightning_rec.strategies.planner.dense_layers import replicate_dense_layers
 from lightning_rec.strategies.planner.report import describe_plan
 from lightning_rec.strategies.planner.sharded_model import Options, ShardedModel
 from lightning_rec.strategies.tables.discovery import Selection
@@ -168,7 +169,7 @@ class RecShardedStrategy(DDPStrategy):
         self._batches, self._steps = Pipeline(sharded.dispatcher, self._look_ahead), 0
 
         if self.world_size > 1:
-            self._replicate_dense_layers(sharded, fitting)
+            replicate_dense_layers(self, sharded, fitting)
         self.setup_precision_plugin()
         if fitting:
             _lightning.move_state_to_device(self.optimizers, self.root_device)
@@ -179,46 +180,7 @@ class RecShardedStrategy(DDPStrategy):
         assert self._sharded is not None
         with declare_non_fused(self._sharded.non_fused_parameters()):
             super().setup_optimizers(trainer)
-        in_backward = take_in_backward_optimizers(self._module)
-        if not in_backward:
-            return
-        # They become part of the first optimizer, and so get Lightning's accumulation, clipping and loss scaling.
-        taken = {id(p) for optimizer in in_backward for group in optimizer.param_groups for p in group["params"]}
-        for optimizer in parts_of(self.optimizers):
-            for group in optimizer.param_groups:
-                for parameter in [p for p in group["params"] if id(p) in taken]:
-                    optimizer.state.pop(parameter, None)
-                group["params"] = [p for p in group["params"] if id(p) not in taken]
-        own = [optimizer for optimizer in self.optimizers[:1] if optimizer.param_groups]
-        self.optimizers = [JoinedOptimizer([*in_backward, *own]), *self.optimizers[1:]]
-
-    def _replicate_dense_layers(self, sharded: ShardedModel, fitting: bool) -> None:
-        module, fused = self._module, {id(table.parameter) for table in sharded.fused}
-        ignored = [name for name, p in module.named_parameters(remove_duplicate=False) if id(p) in fused]
-        users = getattr(module, "_ddp_params_and_buffers_to_ignore", [])
-        vars(module)["_ddp_params_and_buffers_to_ignore"] = [*users, *ignored]
-        try:
-            if fitting and any(p.requires_grad and id(p) not in fused for p in module.parameters()):
-                with self._anchored(sharded):
-                    self.configure_ddp()
-                _lightning.average_dense_layers(self, lambda parameter: id(parameter) not in fused)
-            else:
-                _lightning.broadcast_dense_state(module)
-        finally:
-            vars(module)["_ddp_params_and_buffers_to_ignore"] = users
-
-    @contextmanager
-    def _anchored(self, sharded: ShardedModel) -> Iterator[None]:
-        """DDP notices a backward pass only by a parameter of its own, and one rank's loss may reach tables alone."""
-        if not self._ddp_kwargs.get("find_unused_parameters") or self._ddp_kwargs.get("static_graph"):
-            yield
-            return
-        anchor = sharded.dispatcher.backlog.anchor = torch.nn.Parameter(torch.zeros(1, device=self.root_device))
-        self._module.register_parameter("_rec_anchor", anchor)
-        try:
-            yield
-        finally:
-            del self._module._rec_anchor
+        self.optimizers = with_in_backward_optimizers(self._module, self.optimizers)
 
     @override
     def batch_to_device(self, batch: Any, device: torch.device | None = None, dataloader_idx: int = 0) -> Any:

@@ -48,6 +48,11 @@ def is_profiler_hook(hook: object) -> bool:
     return type(getattr(getattr(hook, "func", None), "__self__", None)).__name__ == "RegisterRecordFunction"
 
 
+def finds_unused_parameters(strategy: DDPStrategy) -> bool:
+    options = strategy._ddp_kwargs
+    return bool(options.get("find_unused_parameters")) and not options.get("static_graph")
+
+
 def average_dense_layers(strategy: DDPStrategy, is_dense: Callable[[Any], bool]) -> None:
     """Start the periodic averaging of post-local SGD, if the strategy's hook asks for it."""
     if isinstance(strategy._ddp_comm_state, PostLocalSGDState):

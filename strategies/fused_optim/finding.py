@@ -8,6 +8,8 @@ import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
+from lightning_rec.optim.split import JoinedOptimizer, parts_of
+
 _FEW = 256
 
 
@@ -71,3 +73,18 @@ def _build(kind: type[Optimizer], options: dict[str, Any], parameters: list[Tens
             f"its options are {', '.join(known)}. To clip gradients, use the Trainer's gradient_clip_val."
         )
     return kind(parameters, **options)
+
+
+def with_in_backward_optimizers(model: nn.Module, optimizers: list[Optimizer]) -> list[Optimizer]:
+    """Those become part of the first optimizer, and so get Lightning's accumulation, clipping and loss scaling."""
+    in_backward = take_in_backward_optimizers(model)
+    if not in_backward:
+        return optimizers
+    taken = {id(p) for optimizer in in_backward for group in optimizer.param_groups for p in group["params"]}
+    for optimizer in parts_of(optimizers):
+        for group in optimizer.param_groups:
+            for parameter in [p for p in group["params"] if id(p) in taken]:
+                optimizer.state.pop(parameter, None)
+            group["params"] = [p for p in group["params"] if id(p) not in taken]
+    own = [optimizer for optimizer in optimizers[:1] if optimizer.param_groups]
+    return [JoinedOptimizer([*in_backward, *own]), *optimizers[1:]]

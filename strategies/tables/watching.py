@@ -15,9 +15,7 @@ from lightning_rec.strategies.weights.operators import describes
 class _Watched(nn.Parameter):
     @classmethod
     def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        watched = (
-            [] if describes(func) else torch.utils._pytree.tree_leaves((args, kwargs))
-        )
+        watched = [] if describes(func) else torch.utils._pytree.tree_leaves((args, kwargs))
         for parameter in watched:
             if type(parameter) is cls:
                 on_use = vars(parameter)["_on_use"]
