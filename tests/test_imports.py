@@ -63,3 +63,46 @@ for namespace in lightning.pytorch, pytorch_lightning:
 def test_a_class_path_needs_no_import_and_registers_the_name_with_what_was_imported_before(tmp_path):
     (tmp_path / "run.yaml").write_text("trainer: {strategy: {class_path: lightning_rec.strategies.RecShardedStrategy}}")
     assert run(LIGHTNING_FIRST, tmp_path, "--config=run.yaml").count("RecShardedStrategy") == 3
+
+
+WITHOUT_TORCHREC = """
+import sys
+sys.modules["torchrec"] = sys.modules["fbgemm_gpu"] = None
+
+from unittest import mock
+import lightning as L, torch
+from torch import nn
+from lightning_rec.callbacks import BaselineComparison, CompileModel, CompileOptimizerStep
+from lightning_rec.tbe.backends.native import NativeKernel
+
+class Model(L.LightningModule):
+    def __init__(self):
+        super().__init__()
+        self.users, self.items, self.head = nn.Embedding(12, 4), nn.Embedding(12, 4), nn.Linear(4, 1)
+
+    def training_step(self, ids, index):
+        return (self.head(self.users(ids[:, 0]) * self.items(ids[:, 1])) - 1).square().mean()
+
+    def configure_optimizers(self):
+        return torch.optim.Adagrad(self.parameters(), lr=0.05, eps=1e-3)
+
+def train(**options):
+    torch.manual_seed(0)
+    model, loader = Model(), torch.utils.data.DataLoader(torch.randint(12, (40, 2)), batch_size=8)
+    quiet = {"logger": False, "enable_checkpointing": False, "enable_progress_bar": False}
+    L.Trainer(accelerator="cpu", devices=1, max_epochs=1, **quiet, **options).fit(model, loader)
+    return model.state_dict()
+
+baseline = BaselineComparison()
+callbacks = [baseline, CompileModel("eager", compile_on_step=1), CompileOptimizerStep("eager")]
+with mock.patch.object(NativeKernel, "update", autospec=True, side_effect=NativeKernel.update) as update:
+    actual = train(strategy="rec_sharded", callbacks=callbacks)
+torch.testing.assert_close(actual, train(), rtol=0, atol=1e-5)
+assert baseline.report["passed"]
+assert any(step["compiled"] for step in baseline.report["steps"])
+print("updates on our kernel:", update.call_count)
+"""
+
+
+def test_plain_embeddings_train_on_our_kernel_with_callbacks_where_torchrec_and_fbgemm_cannot_be_imported(tmp_path):
+    assert "updates on our kernel: 5" in run(WITHOUT_TORCHREC, tmp_path)
