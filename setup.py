@@ -1,9 +1,12 @@
 """Finds the packages, and builds the plain shared libraries that the package loads with ctypes."""
 
+import os
 import platform
+from copy import copy
 from glob import glob
 
 from setuptools import Extension, find_packages, setup
+from setuptools.command.build_ext import build_ext
 
 HOST = "lightning_rec/tbe/host"
 
@@ -23,7 +26,22 @@ FLAGS = ["-std=c++17", "-O3", "-g0", "-fopenmp", "-fvisibility=hidden", "-fno-ma
 FOLDERS = {f"lightning_rec.{name}": name for name in ("callbacks", "cuda_ext", "strategies")}
 FOLDERS["lightning_rec"] = "lightning_rec"
 
+
+class BuildSideBySide(build_ext):
+    """Builds all the libraries at once. They share their sources, so each needs its own folder of object files."""
+
+    def build_extensions(self) -> None:
+        self.parallel = self.parallel or len(self.extensions)
+        super().build_extensions()
+
+    def build_extension(self, extension: Extension) -> None:
+        own = copy(self)
+        own.build_temp = os.path.join(self.build_temp, extension.name)
+        build_ext.build_extension(own, extension)
+
+
 setup(
+    cmdclass={"build_ext": BuildSideBySide},
     packages=sorted({*FOLDERS, *(f"{top}.{name}" for top, path in FOLDERS.items() for name in find_packages(path))}),
     package_dir=FOLDERS,
     ext_modules=[
