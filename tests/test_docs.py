@@ -54,10 +54,11 @@ def python_blocks(page):
     return re.findall(r"^```python\n(.*?)^```", page.read_text(), re.DOTALL | re.MULTILINE)
 
 
-@pytest.mark.parametrize("page", [page for page in PAGES if python_blocks(page)], ids=lambda page: page.name)
+@pytest.mark.parametrize(
+    "page",
+    [pytest.param(p, id=p.name, marks=[pytest.mark.gpu] * (p.name == "cuda.md")) for p in PAGES if python_blocks(p)],
+)
 def test_the_examples_on_a_page_run(page, tmp_path, monkeypatch):
-    if page.name == "cuda.md" and not torch.cuda.is_available():
-        pytest.skip("needs a CUDA device")
     monkeypatch.chdir(tmp_path)
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
     names = readers_own(page, tmp_path)

@@ -5,11 +5,6 @@ from lightning_rec.tbe.backends import early_sort
 from tests.cuda_ext.backends import Emulator, OnGpu
 
 
-def pytest_runtest_setup(item):
-    if item.get_closest_marker("gpu") and not torch.cuda.is_available():
-        pytest.skip("needs a CUDA device")
-
-
 @pytest.fixture
 def sort_aside(monkeypatch):
     """Sends even a test's few ids to the side stream."""

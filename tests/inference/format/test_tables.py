@@ -155,7 +155,6 @@ def test_max_norm_holds_in_the_export_and_leaves_the_model_alone(served):
 
 
 @pytest.mark.gpu
-@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA device")
 @pytest.mark.skipif(fbgemm_gpu.__variant__ == "cpu", reason="needs FBGEMM's CUDA kernels")
 @pytest.mark.parametrize(("dtype", "shards"), [("fp32", 1), ("fp16", 2), ("int8", 3), ("int4", 4)])
 @pytest.mark.parametrize("kind", [Collections, Plain])
