@@ -12,6 +12,7 @@ import pytest
 import torch
 
 from lightning_rec.data import collate
+from lightning_rec.data.encoding import Encoding
 from lightning_rec.strategies import RecShardedStrategy
 from tests.support import ranks
 from tests.support.toy import Toy, make_batches, make_trainer
@@ -24,6 +25,8 @@ PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 
 
 class Scorer(torch.nn.Module):
+    encoding = Encoding("clicked", ["0", "1"], {"price": [1.0, 0.5]}, {"user": 10}, {"tags": 10}, "|")
+
     def __init__(self):
         super().__init__()
         self.tables = EmbeddingBagCollection([EmbeddingBagConfig(10, 8, "user")])
@@ -46,7 +49,7 @@ def readers_own(page, folder):
     if page.name == "checkpoints.md":
         ranks.run(save_sharded, folder / "checkpoints" / "last.ckpt")
     sparse = collate([{"user": [1, 2]}, {"user": [3]}, {"user": []}], features=["user"])
-    model = {"model": Scorer(), "dense": torch.randn(3, 2), "sparse": sparse, "MyModel": Toy}
+    model = {"model": Scorer(), "dense": torch.randn(3, 1), "sparse": sparse, "MyModel": Toy}
     return {"__name__": "example", "Trainer": L.Trainer, "RecShardedStrategy": RecShardedStrategy, **model}
 
 

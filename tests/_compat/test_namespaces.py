@@ -1,13 +1,19 @@
 """The strategy and the callbacks serve ``pytorch_lightning`` too."""
 
+import logging
+
 import pytest
 import pytorch_lightning as pl
+from lightning_utilities.core import rank_zero
 
 from lightning_rec.callbacks import BaselineComparison, CompileModel, CompileOptimizerStep
 from lightning_rec.strategies import RecShardedStrategy
 from tests.support import ranks
 from tests.support.towers import Network, Towers, batches, share, stock
 from tests.support.toy import Loader, assert_same, make_trainer, this_rank, weights
+
+# Both namespaces log through the logger of the one that was imported last, and other tests listen to lightning's.
+rank_zero.log = logging.getLogger("lightning.pytorch.utilities.rank_zero")
 
 QUIET = {"accelerator": "cpu", "logger": False, "enable_progress_bar": False, "enable_model_summary": False}
 

@@ -125,7 +125,7 @@ def test_a_table_that_fits_no_single_node_is_split():
             patch.setattr(planning, "memory_of", lambda device: 50 << 20)
             model = Large(1_000_000)  # 61 MiB with Adagrad's state
             make_trainer(2, nodes=2).fit(model, make_batches(0, steps=1))
-        return model.weighted.embedding_bags["weighted"].weight.numel()
+        return model.weighted.embedding_bags["weighted"].weight.local.numel()
 
     assert ranks.run(job, nodes=2) == [4_000_000, 4_000_000]
 
@@ -173,7 +173,7 @@ def test_on_one_device_the_model_is_plain_after_the_run_and_copies_plainly_durin
     assert not torch.distributed.is_initialized()
 
 
-def test_a_sharded_model_loads_a_whole_state_dict_and_its_own():
+def test_a_sharded_model_loads_a_whole_state_dict_and_its_own_and_can_be_copied():
     def job():
         model = Toy()
         make_trainer(2, strategy={"sharding": MIXED}).fit(model, make_batches(0, steps=1))
@@ -182,8 +182,7 @@ def test_a_sharded_model_loads_a_whole_state_dict_and_its_own():
         assert_same(weights(model), weights(Toy(seed=5)), tolerance=0)
         model.load_state_dict(own)
         assert_same(weights(model), trained, tolerance=0)
-        with pytest.raises(TypeError, match="sharded over several ranks, so the model cannot be copied"):
-            copy.deepcopy(model.bags)
+        assert_same(weights(copy.deepcopy(model.bags)), weights(model.bags), tolerance=0)
 
     ranks.run(job)
 
