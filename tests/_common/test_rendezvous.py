@@ -5,6 +5,7 @@ import torch
 import torch.distributed as dist
 from torch import nn
 
+from lightning_rec.strategies.failures import deadlock
 from tests.support import ranks
 from tests.support.towers import ROWS, Manual, Towers, batches, share, stock
 from tests.support.toy import Loader, assert_same, make_trainer, weights
@@ -126,6 +127,7 @@ class Sided(Towers):
 )
 def test_a_rank_that_is_blocked_in_another_collective_is_found(make_model, advice):
     def train():
+        deadlock._TO_BE_SURE = 1.0
         with pytest.raises(RuntimeError, match=advice):
             make_trainer(2, strategy={"sharding": "row_wise"}).fit(make_model(), share(2))
         raise SystemExit("found")

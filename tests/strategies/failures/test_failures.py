@@ -56,7 +56,7 @@ def test_an_exception_in_one_step_ends_the_other_rank_with_the_cause(tmp_path, c
     results = outcomes(fit_with, [At(3, [culprit], fail)], logs=tmp_path, patient=culprit == 1, time_limit=LIMIT)
     assert (results[culprit].kind, results[culprit].message) == ("ArithmeticError", "the cause")
     assert isinstance(results[1 - culprit], Failure)
-    assert f"Rank {culprit} raised ArithmeticError: the cause" in (tmp_path / str(1 - culprit)).read_text()
+    assert f"Rank {culprit} raised ArithmeticError: the cause" in results[1 - culprit].message
 
 
 def test_an_exception_in_one_loader_is_raised_on_every_rank(tmp_path):
@@ -106,12 +106,20 @@ def test_ranks_that_raised_together_stay_alive_and_can_save_and_train_again(tmp_
 def test_an_on_exception_checkpoint_on_one_rank_is_skipped_and_spoils_no_earlier_one(tmp_path):
     folder = tmp_path / "checkpoints"
     saver = ModelCheckpoint(folder, "{step}", every_n_train_steps=5, save_last="link", save_on_exception=True)
-    callbacks = [saver, OnExceptionCheckpoint(folder), At(7, [0], fail)]
+    # A rank that went on would hear of the exception, and raise it too.
+    callbacks = [saver, OnExceptionCheckpoint(folder), At(7, [0], fail), At(7, [1], lambda: time.sleep(600))]
     results = outcomes(fit_with, callbacks, logs=tmp_path, patient=False, time_limit=LIMIT)
     assert results[0].message == "the cause"
     assert "was not saved" in (tmp_path / "0").read_text()
     assert sorted(os.listdir(folder)) == ["last.ckpt", "step=5.ckpt"]
     assert_same(train(Toy(adagrad, seed=1), resume=folder / "last.ckpt"), uninterrupted(adagrad))
+
+
+def test_an_on_exception_checkpoint_is_whole_if_the_other_rank_hears_of_the_exception_before_its_update(tmp_path):
+    results = outcomes(fit_with, [OnExceptionCheckpoint(tmp_path), At(7, [0], fail)], logs=tmp_path, time_limit=LIMIT)
+    assert [result.kind for result in results] == ["ArithmeticError"] * 2
+    resumed = train(Toy(adagrad, seed=1), resume=tmp_path / "on_exception.ckpt", max_steps=7)
+    assert_same(resumed, uninterrupted(adagrad, steps=7))
 
 
 def test_a_declined_save_leaves_the_checkpoint_callback_as_it_was(tmp_path):
@@ -124,7 +132,11 @@ def test_a_declined_save_leaves_the_checkpoint_callback_as_it_was(tmp_path):
                 seen.append(dict(vars(saver)))
                 fail()
 
-        setattr(model, "on_train_batch_end" if this_rank() else "on_before_optimizer_step", hook)
+        # Rank 0 has not counted the step yet, and rank 1 has.
+        if this_rank():
+            model.on_train_batch_end = hook
+        else:
+            model.optimizer_step = lambda *args: (Toy.optimizer_step(model, *args), hook())
         trainer = make_trainer(2, strategy={"sharding": "row_wise"}, callbacks=[saver], enable_checkpointing=True)
         with pytest.warns(UserWarning, match="was not saved"), pytest.raises(ArithmeticError):
             trainer.fit(model, Positioned(2))
