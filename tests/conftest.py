@@ -1,8 +1,18 @@
+import gc
 import logging
 import os
 
 import pytest
+
+import tests.support.overheads  # noqa: F401
+
+# isort: split
 import torch
+
+
+def pytest_collection_finish():
+    """All that is imported by now stays, so no collection of garbage need look at it."""
+    gc.freeze()
 
 
 def pytest_runtest_setup(item):

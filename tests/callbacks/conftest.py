@@ -1,10 +1,5 @@
-import logging
-
 import pytest
 import torch
-
-# pytest listens to every logger that does not propagate, and torch then works out a trace of each compilation.
-logging.getLogger("torch.__trace").propagate = True
 
 
 @pytest.fixture(autouse=True)

@@ -8,19 +8,24 @@ import atexit
 import gc
 import logging
 import multiprocessing.connection
+import multiprocessing.forkserver
 import multiprocessing.util
 import os
 import socket
 import time
 import traceback
+from contextlib import chdir
 from dataclasses import dataclass
+from pathlib import Path
 
 import cloudpickle
 import torch
 
 _context = multiprocessing.get_context("forkserver")
 _OURS = ["strategies", "strategies.planner.search", "strategies.exchange.torchrec_sharding", "callbacks"]
-_context.set_forkserver_preload([*(f"lightning_rec.{name}" for name in _OURS), "pytest", __name__])
+_context.set_forkserver_preload(
+    ["tests.support.overheads", *(f"lightning_rec.{name}" for name in _OURS), "pytest", "tests.support.toy", __name__]
+)
 
 
 @dataclass
@@ -41,6 +46,8 @@ def free_port():
 def _serve(place, connection):
     # A collection would otherwise copy every page that this process shares with the server.
     gc.freeze()
+    # A rank's threads wake each other for every message. Under this policy, none interrupts one that is running.
+    os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
     logging.getLogger("torchrec").setLevel(logging.ERROR)
     while True:
         try:
@@ -63,6 +70,9 @@ class _Ranks:
     """The environment is that of Lightning's launcher, with all nodes on loopback."""
 
     def __init__(self, world, nodes):
+        # The server finds `tests` only through its working directory, and passes over what it cannot import.
+        with chdir(Path(__file__).parents[2]):
+            multiprocessing.forkserver.ensure_running()
         self.members, port = [], free_port()
         for rank in range(world):
             node, local_rank = divmod(rank, world // nodes)
