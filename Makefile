@@ -1,5 +1,6 @@
 # Each target first sets up .venv, and installs again when the compiled sources or the dependencies change.
 # ARGS goes to the command or to pytest: make train ARGS="--data.path clicks.csv --data.label clicked"
+# PIP_ARGS goes to pip.
 
 PYTHON ?= python3
 VENV ?= .venv
@@ -29,7 +30,7 @@ gpu-check: $(INSTALLED)
 install: $(INSTALLED)
 
 $(INSTALLED): $(BUILD_INPUTS) | $(BIN)/pip
-	$(BIN)/python -m pip install --disable-pip-version-check --editable ".[dev]"
+	$(BIN)/python -m pip install --disable-pip-version-check $(PIP_ARGS) --editable ".[dev]"
 	touch $@
 
 $(BIN)/pip:
