@@ -159,7 +159,9 @@ def test_a_wrong_path_is_refused_before_anything_is_overwritten(trained, file, t
 @pytest.mark.skipif("LIGHTNING_REC_DATA" not in os.environ, reason="LIGHTNING_REC_DATA is unset")
 def test_int8_moves_the_auc_on_movietweetings_by_under_a_thousandth(tmp_path):
     file = Path(os.environ["LIGHTNING_REC_DATA"], "movietweetings", "liked.csv")
-    checkpoint = fit(tmp_path, f"--config={CONFIGS / 'movietweetings.yaml'}", f"--data.path={file}")
+    few_steps = ["--data.batch_size=2048", "--model.table_eps=0.002", "--data.table_budget=0"]
+    few_steps += ["--trainer.max_epochs=7", "--trainer.check_val_every_n_epoch=7"]
+    checkpoint = fit(tmp_path, f"--config={CONFIGS / 'movietweetings.yaml'}", f"--data.path={file}", *few_steps)
     model = eager_model(checkpoint)
     dense, sparse, labels = all_rows(file, model.encoding, "val_dataloader")
     command("export", "--ckpt_path", checkpoint, "--output", tmp_path / "model.lrec", "--table_dtype", "int8")
