@@ -9,6 +9,8 @@ import tests.support.overheads  # noqa: F401
 # isort: split
 import torch
 
+from tests.support import ranks
+
 
 def pytest_collection_finish():
     """All that is imported by now stays, so no collection of garbage need look at it."""
@@ -18,6 +20,13 @@ def pytest_collection_finish():
 def pytest_runtest_setup(item):
     if item.get_closest_marker("gpu") and not torch.cuda.is_available():
         pytest.skip("needs a CUDA device")
+
+
+@pytest.fixture(autouse=True, scope="module")
+def _end_unusual_ranks():
+    """Gloo's threads poll even in an idle rank, so only the two ranks that most files use are kept."""
+    yield
+    ranks.end_shared(but=[(2, 1)])
 
 
 @pytest.fixture(autouse=True)

@@ -115,9 +115,9 @@ _shared = {}
 
 # Registered after multiprocessing's own handler, which waits for every child, and so run before it.
 @atexit.register
-def end_shared():
-    while _shared:
-        _shared.popitem()[1].end()
+def end_shared(but=()):
+    for shape in _shared.keys() - but:
+        _shared.pop(shape).end()
 
 
 def outcomes(function, *args, world=2, nodes=1, time_limit=120, **kwargs):
