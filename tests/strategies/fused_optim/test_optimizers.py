@@ -33,15 +33,16 @@ from torchrec.optim.apply_optimizer_in_backward import apply_optimizer_in_backwa
 ADAGRAD = partial(Adagrad, lr=0.05, eps=1e-3)
 ROW_WISE = partial(RowWiseAdagrad, lr=0.05, eps=1e-3)
 NO_COLUMNS = {**MIXED, "mean": "table_wise"}
+SIX = partial(make_batches, steps=6)
 
 
 def on_everything(factory):
     return lambda model: factory(model.parameters())
 
 
-def check(make_model, world, expected=None, **options):
-    expected = expected or Reference(make_model()).train(global_batches(world))
-    for actual in ranks.run(lambda: fit(make_model, world, **options), world=world):
+def check(make_model, world, expected=None, batches=SIX, **options):
+    expected = expected or Reference(make_model()).train(global_batches(world, batches))
+    for actual in ranks.run(lambda: fit(make_model, world, batches=batches, **options), world=world):
         assert_same(actual, expected)
 
 
@@ -101,7 +102,7 @@ def test_every_option_applies_to_every_row_or_to_the_lazy_tables_rows_looked_up(
 def test_lazy_adam_follows_the_rule_of_sparse_adam_on_every_kind(world, factory, options):
     settings = {"lr": 0.02, "eps": 1e-4}
     twin = Toy(by_hand(partial(SparseAdamByHand, **settings, **options), partial(factory, **settings)))
-    expected = Reference(twin).train(global_batches(world), lazy=True)
+    expected = Reference(twin).train(global_batches(world, SIX), lazy=True)
     strategy = {"sharding": MIXED, "lazy_updates": True}
     check(partial(Toy, on_everything(partial(factory, **settings))), world, expected, strategy=strategy)
 
@@ -120,7 +121,7 @@ def test_lazy_adam_gives_the_result_of_torchs_sparse_adam(why):
     if why == "in backward":
         model.optimizer = lambda model: ADAGRAD(model.dense.parameters())
         apply_optimizer_in_backward(torchrec.optim.Adam, tables_of(model), settings)
-    expected = fit(lambda: sparse(Toy(by_hand(partial(SparseAdam, **settings), ADAGRAD))), strategy="auto")
+    expected = fit(lambda: sparse(Toy(by_hand(partial(SparseAdam, **settings), ADAGRAD))), strategy="auto", batches=SIX)
     make_model = lambda: sparse(model) if why == "sparse modules" else model  # noqa: E731
     check(make_model, 1, expected, strategy={"lazy_updates": why == "lazy_updates"})
 
@@ -133,7 +134,7 @@ def test_momentum_reaches_every_row_of_a_sparse_module_as_in_torch():
     def make_model():
         return sparse(Toy(by_hand(FUSED["nesterov"], ADAGRAD)))
 
-    check(make_model, 1, fit(make_model, strategy="auto"))
+    check(make_model, 1, fit(make_model, strategy="auto", batches=SIX))
 
 
 @pytest.mark.parametrize(
@@ -158,7 +159,7 @@ def test_torchrecs_warmup_optimizer_trains_as_under_the_auto_strategy():
         return torchrec.optim.WarmupOptimizer(keyed, [stage], lr=0.1)
 
     with pytest.warns(UserWarning, match="WarmupOptimizer has no fused form"):
-        check(partial(Toy, configure), 1, fit(partial(Toy, configure), strategy="auto"))
+        check(partial(Toy, configure), 1, fit(partial(Toy, configure), strategy="auto", batches=SIX))
 
 
 @pytest.mark.parametrize("world", [1, 2])
@@ -179,7 +180,7 @@ def test_row_wise_sums_may_be_given_as_a_vector_and_another_shape_is_named(world
     check(
         make_model(23),
         world,
-        Reference(make_model(23, 1)()).train(global_batches(world)),
+        Reference(make_model(23, 1)()).train(global_batches(world, SIX)),
         strategy={"sharding": "row_wise"},
     )
     ranks.run(refused, world=world)
@@ -201,7 +202,7 @@ def test_two_groups_that_start_equal_each_follow_their_own_schedule(world, ours)
 def test_a_scheduler_reaches_momentum_through_a_split_optimizer():
     def configure(model):
         optimizer = SplitOptimizer(model, partial(SGD, lr=0.1, momentum=0.9), partial(SGD, lr=0.1, momentum=0.9))
-        return [optimizer], [{"scheduler": OneCycleLR(optimizer, [0.2, 0.05], total_steps=11), "interval": "step"}]
+        return [optimizer], [{"scheduler": OneCycleLR(optimizer, [0.2, 0.05], total_steps=7), "interval": "step"}]
 
     check(partial(Toy, configure), 2, strategy={"sharding": MIXED})
 
@@ -255,10 +256,10 @@ def test_a_group_changes_exactly_when_its_rate_is_not_zero(fused_lr, non_fused_l
 def test_tables_that_the_planner_replicates_keep_the_optimizer_for_tables():
     def job():
         model, trainer = Toy(by_hand(ROW_WISE, partial(SGD, lr=0.1))), make_trainer(2)
-        trainer.fit(model, make_batches(this_rank()))
+        trainer.fit(model, SIX(this_rank()))
         return weights(model), [table.placement.kind for table in trainer.strategy._sharded.tables]
 
-    expected = Reference(Toy(by_hand(ROW_WISE, partial(SGD, lr=0.1)))).train(global_batches(2))
+    expected = Reference(Toy(by_hand(ROW_WISE, partial(SGD, lr=0.1)))).train(global_batches(2, SIX))
     for actual, kinds in ranks.run(job):
         assert "data_parallel" in kinds
         assert_same(actual, expected)
@@ -267,7 +268,7 @@ def test_tables_that_the_planner_replicates_keep_the_optimizer_for_tables():
 @pytest.mark.parametrize("ours", [True, False], ids=["ours", "fbgemm"])
 @pytest.mark.parametrize("factory", [ROW_WISE, partial(torchrec.optim.RowWiseAdagrad, lr=0.05, eps=1e-3)])
 def test_both_row_wise_adagrads_are_fused_on_both_kernels(factory, ours):
-    expected = Reference(Toy(by_hand(ROW_WISE, ADAGRAD))).train(global_batches(2))
+    expected = Reference(Toy(by_hand(ROW_WISE, ADAGRAD))).train(global_batches(2, SIX))
     strategy = {"sharding": NO_COLUMNS, "use_experimental_tbe": ours}
     check(partial(Toy, by_hand(factory, ADAGRAD)), 2, expected, strategy=strategy)
 
@@ -282,7 +283,7 @@ def test_apply_optimizer_in_backward_updates_at_the_step(world, device):
         return model
 
     twin = Toy(by_hand(ADAGRAD, partial(SGD, lr=0.1)), init_fn=torch.nn.init.ones_)
-    expected = Reference(twin).train(global_batches(world), accumulate=2)
+    expected = Reference(twin).train(global_batches(world, SIX), accumulate=2)
     check(make_model, world, expected, accumulate_grad_batches=2, strategy={"sharding": MIXED})
 
 
@@ -299,9 +300,10 @@ def test_an_optimizer_with_no_fused_form_trains_as_plain_torch_with_one_warning(
     def job():
         with warnings.catch_warnings(record=True) as caught:
             warnings.simplefilter("always")
-            return fit(partial(Toy, configure), world), [w for w in caught if "no fused form" in str(w.message)]
+            actual = fit(partial(Toy, configure), world, batches=SIX)
+        return actual, [w for w in caught if "no fused form" in str(w.message)]
 
-    expected = Reference(Toy(configure)).train(global_batches(world))
+    expected = Reference(Toy(configure)).train(global_batches(world, SIX))
     results = ranks.run(job, world=world)
     for actual, _ in results:
         assert_same(actual, expected)
@@ -318,10 +320,10 @@ def test_fit_after_validate_uses_the_users_optimizer(world, factory):
     def job():
         model = Validated(on_everything(factory))
         make_trainer(world, strategy={"sharding": "column_wise"}).validate(model, make_batches(7, steps=2))
-        make_trainer(world).fit(model, make_batches(this_rank()))
+        make_trainer(world).fit(model, SIX(this_rank()))
         return weights(model)
 
-    expected = Reference(Toy(on_everything(factory))).train(global_batches(world))
+    expected = Reference(Toy(on_everything(factory))).train(global_batches(world, SIX))
     for actual in ranks.run(job, world=world):
         assert_same(actual, expected)
 

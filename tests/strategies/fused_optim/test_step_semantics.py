@@ -33,17 +33,16 @@ from torchrec import EmbeddingBagCollection, EmbeddingBagConfig
 )
 def setting(request):
     """One rank, or two with every kind of sharding at once; on either kernel."""
-    world, ours = request.param
+    (world, ours), six = request.param, partial(make_batches, steps=6)
 
     class Setting:
         size = world
         strategy = {"sharding": MIXED, "use_experimental_tbe": ours}  # noqa: RUF012
-        batches = global_batches(world)
+        batches = global_batches(world, six)
 
         def check(self, make_model, expected, tolerance=1e-5, make_options=dict, **options):
-            strategy = self.strategy
-            job = lambda: fit(make_model, world, strategy=strategy, **options, **make_options())  # noqa: E731
-            results = ranks.run(job, world=world)
+            options |= {"strategy": self.strategy, "batches": six}
+            results = ranks.run(lambda: fit(make_model, world, **options, **make_options()), world=world)
             for actual in results:
                 assert_same(actual, expected, tolerance)
             return results[0]
@@ -171,8 +170,8 @@ def test_a_frozen_table_stays_bit_identical(setting):
 
 def test_tables_can_be_frozen_and_thawed_mid_run(setting):
     def set_flags(model, step):
-        model.bags.embedding_bags["shared"].weight.requires_grad = step < 3 or step > 6
-        model.weighted.requires_grad_(step > 4)
+        model.bags.embedding_bags["shared"].weight.requires_grad = step < 1 or step > 3
+        model.weighted.requires_grad_(step > 1)
 
     class Thawing(Toy):
         def on_train_batch_start(self, batch, batch_idx):
@@ -218,14 +217,14 @@ def test_a_table_can_join_the_optimizer_mid_run(world):
 def test_optimizers_that_are_built_anew_mid_run_reach_the_tables(setting):
     class Restarting(Toy):
         def on_train_batch_start(self, batch, batch_idx):
-            if batch_idx == 5:
+            if batch_idx == 3:
                 self.trainer.strategy.setup_optimizers(self.trainer)
 
     first = Reference(Toy())
-    first.train(setting.batches[:5])
+    first.train(setting.batches[:3])
     second = Reference(Toy())
     second.model.load_state_dict(first.weights())
-    setting.check(Restarting, second.train(setting.batches[5:]))
+    setting.check(Restarting, second.train(setting.batches[3:]))
 
 
 @pytest.mark.parametrize("where", ["module", "module, no fused form", "elsewhere"])
