@@ -14,6 +14,7 @@ import os
 import socket
 import time
 import traceback
+import warnings
 from contextlib import chdir
 from dataclasses import dataclass
 from pathlib import Path
@@ -60,7 +61,9 @@ def _serve(place, connection):
         logging.disable(logging.NOTSET)
         try:
             function, args, kwargs = cloudpickle.loads(job)
-            result = function(*args, **kwargs)
+            # Filters would otherwise carry over to the next test.
+            with warnings.catch_warnings():
+                result = function(*args, **kwargs)
         except BaseException as error:
             result = Failure(type(error).__name__, str(error), traceback.format_exc(limit=-12))
         connection.send_bytes(cloudpickle.dumps(result))
