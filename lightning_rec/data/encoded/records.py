@@ -16,7 +16,7 @@ from numpy.typing import NDArray
 from lightning_rec.data.errors import DataError
 from lightning_rec.data.options import Roles
 
-VERSION = 2
+VERSION = 3
 RECORDS = "records"
 DATA_FILE = re.compile(r"records|bag\d+|unpacked")
 

@@ -37,10 +37,10 @@ def _top(text: str, delimiter: str, quote: str) -> list[_Row]:
     """The first rows that are not blank, as names. They only place the header: the parser reads all data."""
     mark, separator = re.escape(quote), re.escape(delimiter)
     quoted = rf" ?{mark}((?:[^{mark}]++|{mark}{mark})*+){mark} *" if quote else "(?!)()"
-    plain = rf"[^\n{separator}]*+" if len(delimiter) == 1 else ".*?"
+    plain = rf"[^\r\n{separator}]*+" if len(delimiter) == 1 else ".*?"
     rows: list[_Row] = []
     cells, start = [], 0
-    for match in re.finditer(rf"(?:{quoted}|({plain}))({separator}|\n|\Z)", text):
+    for match in re.finditer(rf"(?:{quoted}|({plain}))({separator}|\r\n?|\n|\Z)", text):
         cell = match[2] if match[1] is None else match[1].replace(quote * 2, quote)
         cells.append(column_name(cell[:1000]))
         if match[3] != delimiter or len(cells) > MAX_COLUMNS + 1:

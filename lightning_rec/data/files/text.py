@@ -24,6 +24,7 @@ BLOCK_CHARACTERS = 12 * 2**20
 MAX_ROW_CHARACTERS = 64 * 2**20
 _TOP_CHARACTERS = 2**20
 _END = "end of the block"
+_BREAK = r"\r\n?|\n"
 
 # No cell matches this null string, so a null is a cell that its row lacks, and "" is one that is empty.
 _QUERY = """SELECT * FROM read_csv($path, auto_detect=false, header=false, columns=$columns, delim=$delimiter,
@@ -47,7 +48,7 @@ class TextFile:
         self._quote = '"' if dialect.quote is None else dialect.quote
         self._charset = codecs.lookup(dialect.charset or "utf-8").name
         # As in the WHATWG Encoding Standard. The two differ only where Latin-1 has control codes.
-        self._text = io.TextIOWrapper(stream, "cp1252" if self._charset == "iso8859-1" else self._charset)
+        self._text = io.TextIOWrapper(stream, "cp1252" if self._charset == "iso8859-1" else self._charset, newline="")
         self._rows = self.blank_rows = 0
         self._top = self._lines(_TOP_CHARACTERS).removeprefix("\ufeff")
         header = find_header(self._top, dialect.delimiter, self._quote, dialect.columns or (), roles)
@@ -90,17 +91,21 @@ class TextFile:
         if len(rest) == MAX_ROW_CHARACTERS:
             raise DataError(f"it has a row of over {MAX_ROW_CHARACTERS:,} characters, which is the limit.")
         text += rest
-        return text + "\n" if text and not text.endswith("\n") else text
+        return text + "\n" if text and not text.endswith(("\n", "\r")) else text
 
     def _parse(self, text: str, block: BinaryIO) -> tuple[pa.RecordBatch, str]:
         """The whole rows of ``text``, with a column to spare, and the lines of a last row that is still in quotes."""
+        # The strict parser takes one kind of line end.
+        written = plain = text.encode()
+        if b"\r" in written:
+            plain = written.replace(b"\r\n", b"\n").replace(b"\r", b"\n")
         if self._header.width == 1:
             # There an empty line is a row, which DuckDB would skip.
-            text = re.sub(r"(?m)^\n", " \n", text)
+            plain = re.sub(rb"(?m)^\n", b" \n", plain)
         # DuckDB drops a row whose quote is open at the end, without a word. So one more line is added, which either
         # closes that quote or is a row of its own. Its line breaks then tell where the last row starts.
         block.seek(0)
-        size = block.write(text.encode()) + block.write(f"{_END}{self._quote}\n".encode())
+        size = block.write(plain) + block.write(f"{_END}{self._quote}\n".encode())
         block.truncate()
         options = {
             "path": f"/proc/self/fd/{block.fileno()}",
@@ -118,10 +123,28 @@ class TextFile:
         last = "".join(_cells(rows, len(rows) - 1))
         if not last.rstrip(self._quote).endswith(_END):
             raise self._refusal("a quote is never closed")
-        start = len(text) - 1
-        for _ in range(last.count("\n")):
-            start = text.rfind("\n", 0, start)
-        return rows.slice(0, len(rows) - 1), text[start + 1 :]
+        rows, unfinished = rows.slice(0, len(rows) - 1), last.count("\n")
+        left = b"".join(written.splitlines(keepends=True)[-unfinished:]).decode() if unfinished else ""
+        return rows if plain == written else self._with_breaks_as_written(rows, written), left
+
+    def _with_breaks_as_written(self, rows: pa.RecordBatch, written: bytes) -> pa.RecordBatch:
+        """A line break within quotes is part of the cell, and so of its id."""
+        broken = {place: column.to_pylist() for place, column in enumerate(rows.columns) if _has_breaks(column)}
+        if not broken:
+            return rows
+        lines = iter(written.splitlines(keepends=True))
+        firsts = (line for line in lines if self._header.width == 1 or line.rstrip(b"\r\n"))
+        for row, line in zip(range(len(rows)), firsts, strict=False):
+            for cells in broken.values():
+                if "\n" in (cells[row] or ""):
+                    parts = cells[row].split("\n")
+                    for n, part in enumerate(parts[:-1]):
+                        filled = len(line.rstrip(b"\r\n"))
+                        parts[n], line = (part if filled else "") + line[filled:].decode(), next(lines)
+                    cells[row] = "".join(parts)
+        for place, cells in broken.items():
+            rows = rows.set_column(place, rows.field(place), pa.array(cells, pa.string()))
+        return rows
 
     def _refusal(self, cause: str) -> DataError:
         # DuckDB counts blank lines too, and goes on to advise options of its own.
@@ -166,10 +189,10 @@ class TextFile:
 
     def _require_no_swallowed_rows(self, column: pa.Array, place: int) -> None:
         """Two stray quotes make one valid cell of the rows between them. Its lines then hold just a row's cells."""
-        if not (np.frombuffer(column.buffers()[2] or b"", np.uint8) == ord("\n")).any():
+        if not _has_breaks(column):
             return
-        for row in np.flatnonzero(pc.match_substring(column, "\n").fill_null(False)):
-            first, *middle, last = (line.count(self.delimiter) for line in column[row].as_py().split("\n"))
+        for row in np.flatnonzero(pc.match_substring_regex(column, _BREAK).fill_null(False)):
+            first, *middle, last = (line.count(self.delimiter) for line in re.split(_BREAK, column[row].as_py()))
             others = self._header.width - 1
             if first + place == others and last == place and set(middle) <= {0, others}:
                 raise DataError(
@@ -180,6 +203,11 @@ class TextFile:
 
 def _cells(rows: pa.RecordBatch, row: int) -> list[str]:
     return [column[row].as_py() for column in rows.columns if column[row].is_valid]
+
+
+def _has_breaks(column: pa.Array) -> bool:
+    characters = bytes(column.buffers()[2] or b"")
+    return b"\n" in characters or b"\r" in characters
 
 
 def _is_filled(column: pa.Array) -> np.ndarray:
