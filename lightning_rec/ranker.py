@@ -31,6 +31,8 @@ _INITIAL_RANGE = 0.005
 # these numbers it starts smaller and takes shorter steps, by the square of the shortfall.
 _ROWS_FOR_DEEP, _ROWS_PER_ID_FOR_DEEP, _LEAST_DEPTH = 50_000, 60, 0.03
 _DEEP_EPS, _NUMBERS_EPS = 0.01, 0.1
+# Terms for each value of a count would add noise to its curve. Scaled down, they take many more rows to learn.
+_COUNT_TERM_SCALE = 0.1
 
 
 def _table_rate(tables: int, rows: int) -> float:
@@ -61,6 +63,8 @@ class Ranker(LightningModule):
         table_eps: Adagrad's ``eps`` for the tables, which holds an id back until it has been seen often. Divide it by
             the factor by which the batch exceeds 256 rows.
     """
+
+    term_scales: Tensor
 
     def __init__(
         self,
@@ -136,6 +140,8 @@ class Ranker(LightningModule):
         self.head = nn.Linear(inputs + widths[-1], labels)
         knots = [encoding.knots[name] for name in encoding.numeric if name in encoding.knots]
         self.numbers = PiecewiseLinear(knots, labels) if knots else None
+        scales = [[_COUNT_TERM_SCALE if name in encoding.counts else 1.0] for name in encoding.table_rows]
+        self.register_buffer("term_scales", torch.tensor(scales) if self._terms else None)
         self.metrics = RankerMetrics(list(encoding.labels))
         if self._terms:
             with torch.no_grad():
@@ -154,7 +160,7 @@ class Ranker(LightningModule):
             crossed = crossed + inputs * layer(crossed)
         logits: Tensor = self.head(torch.cat([crossed, self.deep(inputs)], dim=1))
         if self._terms:
-            logits = logits + embedded[:, :, : self._terms].sum(dim=1)
+            logits = logits + (embedded[:, :, : self._terms] * self.term_scales).sum(dim=1)
         if self.numbers is not None:
             logits = logits + self.numbers(dense)
         return logits.squeeze(1)

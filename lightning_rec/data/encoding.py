@@ -44,6 +44,7 @@ class SavedEncoding(TypedDict, total=False):
     value_separator: str
     more_labels: list[list[str]]
     knots: dict[str, list[float]]
+    counts: list[str]
     positive_rates: list[float]
     mean_weight: float
     training_rows: int
@@ -68,6 +69,7 @@ class Encoding:
     more_labels: list[list[str]] = field(default_factory=list)  # a name, and its classes
     # What a model may start from. The knots are quantiles of each dense column.
     knots: dict[str, list[float]] = field(default_factory=dict)
+    counts: list[str] = field(default_factory=list)  # both kinds of input, whose ids told no more than their size
     positive_rates: list[float] = field(default_factory=list)
     mean_weight: float = 1.0
     training_rows: int = 0

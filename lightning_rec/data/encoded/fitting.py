@@ -5,6 +5,7 @@ from dataclasses import dataclass
 import numpy as np
 from numpy.typing import NDArray
 
+from lightning_rec.data.encoded.quantities import find_counts, has_trend
 from lightning_rec.data.encoded.split import Selection
 from lightning_rec.data.encoding import Encoding, squash
 from lightning_rec.data.errors import DataError
@@ -13,8 +14,7 @@ from lightning_rec.data.options import Dialect, Roles
 _ROWS_PER_VALUE, _MOST_ROWS_PER_VALUE = 16, 64  # about 6% of the values then share a row, or 1.5%
 _MIN_TABLE_ROWS = 4096
 _SAMPLE_BLOCKS = 128
-_PIECES = 16
-_TREND_DEVIATIONS, _MOST_DRIFT = 3, 0.5
+_PIECES, _COUNT_PIECES = 16, 4
 _NEGATIVE_POSITIVE = [("false", "true"), ("f", "t"), ("no", "yes"), ("n", "y"), ("negative", "positive")]
 
 
@@ -43,14 +43,17 @@ def fit_encoding(rows: Selection, roles: Roles, dialect: Dialect, positive: str 
         raise DataError(f"The weights in column {roles.weight!r} are all 0. Give another --data.weight.")
     mean_weight = float(weights.mean())
 
-    numeric, knots, reals = {}, {}, set(contents.fractions) & set(contents.numeric) - set(contents.texts)
+    scales, scaled = {}, {}
     for name, column in zip(contents.numeric, squash(sample["numbers"]).astype(np.float64).T, strict=True):
         known = column[~np.isnan(column)]
         varies = len(known) and known.min() < known.max()
         mean, deviation = float(known.mean()) if len(known) else 0.0, float(known.std()) if varies else 1.0
-        scaled = np.nan_to_num((column - mean) / deviation)
-        if name in roles.numeric or name in reals or (name not in contents.texts and _is_a_quantity(scaled, labels)):
-            numeric[name], knots[name] = [mean, deviation], _knots(scaled)
+        scales[name], scaled[name] = [mean, deviation], np.nan_to_num((column - mean) / deviation)
+    reals = set(contents.fractions) & set(contents.numeric) - set(contents.texts)
+    whole = {name: column for name, column in scaled.items() if name not in {*roles.numeric, *reals, *contents.texts}}
+    counts = find_counts(whole, labels)
+    chosen = {*roles.numeric, *reals, *counts, *(name for name, column in whole.items() if has_trend(column, labels))}
+    numeric = {name: scale for name, scale in scales.items() if name in chosen}
 
     # A column with no values at all, such as a trailing separator makes, needs no table.
     distinct = {name: count for name, count in contents.distinct.items() if count and name not in reals}
@@ -69,7 +72,8 @@ def fit_encoding(rows: Selection, roles: Roles, dialect: Dialect, positive: str 
         {name: tables[name] for name in contents.multi_valued if name in tables},
         roles.value_separator,
         more_labels=[[name, *classes[name]] for name in more],
-        knots=knots,
+        knots={name: _knots(scaled[name], _COUNT_PIECES if name in counts else _PIECES) for name in numeric},
+        counts=counts,
         positive_rates=((labels @ weights / mean_weight + 0.5) / (len(sample) + 1)).tolist(),
         mean_weight=mean_weight,
         training_rows=len(rows),
@@ -79,23 +83,11 @@ def fit_encoding(rows: Selection, roles: Roles, dialect: Dialect, positive: str 
     )
 
 
-def _is_a_quantity(scaled: NDArray[np.float64], labels: NDArray[np.bool_]) -> bool:
-    """Whether the size of these whole numbers tells of a label, as that of a count or an age does.
-
-    Numbers that grow along the file, such as times and serial numbers, do not count: later rows lie outside of them.
-    """
-    if len(np.unique(scaled)) <= 2:
-        return False
-    with np.errstate(invalid="ignore", divide="ignore"):
-        drift, *trends = np.abs(np.nan_to_num(np.corrcoef([scaled, np.arange(len(scaled)), *labels])[0, 1:]))
-    return bool(drift < _MOST_DRIFT and max(trends) * np.sqrt(len(scaled)) > _TREND_DEVIATIONS)
-
-
-def _knots(scaled: NDArray[np.float64]) -> list[float]:
+def _knots(scaled: NDArray[np.float64], pieces: int) -> list[float]:
     """Quantiles, for which a value that fills the column, as 0 often does, counts as half a piece."""
     values, counts = np.unique(scaled.round(4), return_counts=True)
-    shares = np.minimum(counts, len(scaled) / _PIECES / 2).cumsum()
-    return [float(knot) for knot in np.unique(values[np.searchsorted(shares, np.linspace(0, shares[-1], _PIECES + 1))])]
+    shares = np.minimum(counts, len(scaled) / pieces / 2).cumsum()
+    return [float(knot) for knot in np.unique(values[np.searchsorted(shares, np.linspace(0, shares[-1], pieces + 1))])]
 
 
 def _classes(labels: dict[str, dict[str, int]], positive: str | None) -> dict[str, list[str]]:

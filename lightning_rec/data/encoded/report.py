@@ -19,7 +19,10 @@ def describe(encoding: Encoding, contents: Contents, dialect: Dialect, given: Ro
         "numeric": [name for name in encoding.numeric if name in given.numeric],
         "numeric, as they hold real numbers": [n for n in encoding.numeric if n not in (*given.numeric, *both)],
         "categorical": [tables[name] for name in encoding.categorical if name not in both],
-        "categorical and numeric, as the size of their whole numbers tells of the label": [tables[n] for n in both],
+        "categorical and numeric, as the size of their whole numbers tells of the label": [
+            tables[name] for name in both if name not in encoding.counts
+        ],
+        "numeric and categorical, as they look like counts": [tables[name] for name in encoding.counts],
         "multi_valued": [tables[name] for name in encoding.multi_valued],
         "weight": [given.weight],
         "time": [given.time],
