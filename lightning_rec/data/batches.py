@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 from torchrec.sparse.jagged_tensor import KeyedJaggedTensor
 
-from lightning_rec.data.encoding import Encoding, squash
+from lightning_rec.data.encoding import Encoding
 
 
 class Batch(NamedTuple):
@@ -33,10 +33,10 @@ class WeightedBatch(NamedTuple):
     groups: Tensor | None
 
 
-def dense_features(encoding: Encoding, numbers: NDArray[np.float32]) -> Tensor:
-    """Scale ``numbers``, which is [rows, numeric columns]. A missing one is NaN, and counts as the mean."""
+def dense_features(encoding: Encoding, squashed: NDArray[np.float32]) -> Tensor:
+    """Scale ``squashed``, which is [rows, numeric columns]. A missing one is NaN, and counts as the mean."""
     mean, deviation = encoding.scales
-    dense = (squash(numbers) - mean) / deviation
+    dense = (squashed - mean) / deviation
     dense[np.isnan(dense)] = 0
     return torch.from_numpy(dense)
 
@@ -46,7 +46,7 @@ def sparse_features(
 ) -> KeyedJaggedTensor:
     """``hashes`` and ``bag_lengths`` are [columns, rows]. ``bags`` has the hashes of each multi-valued column."""
     singles, size = hashes.shape
-    rows = np.array([*encoding.table_rows.values()], np.uint32)[:, None]
+    rows = encoding.moduli
     # NumPy vectorises division by a constant, but not the remainder.
     ids = [(hashes - hashes // rows[:singles] * rows[:singles]).ravel()]
     ids += [bag % table_rows for bag, table_rows in zip(bags, rows[singles:], strict=True)]

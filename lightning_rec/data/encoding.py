@@ -92,6 +92,11 @@ class Encoding:
         """The means of the numeric columns, and their deviations."""
         return np.array([*self.numeric.values()], np.float32).reshape(-1, 2).T
 
+    @cached_property
+    def moduli(self) -> NDArray[np.uint32]:
+        """The rows of the tables, as a column."""
+        return np.array([*self.table_rows.values()], np.uint32)[:, None]
+
     @property
     def sparse_keys(self) -> list[str]:
         """A key for each table."""

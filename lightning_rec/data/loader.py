@@ -61,17 +61,18 @@ class _BatchBuilder:
                     "Spell the labels as in the file that it was trained on."
                 )
             row[: len(values)] = [classes.index(value) for value in values]
-        self.numbers = [contents.numeric.index(name) for name in encoding.numeric]
-        self.singles = [contents.categorical.index(name) for name in encoding.categorical]
+        self.numbers = np.array([contents.numeric.index(name) for name in encoding.numeric], np.intp)
+        self.singles = np.array([contents.categorical.index(name) for name in encoding.categorical], np.intp)
         self.bags = [contents.multi_valued.index(name) for name in encoding.multi_valued]
 
     def __call__(self, records: NDArray[np.void], bags: list[NDArray[np.uint32]]) -> Batch | WeightedBatch:
         dense = dense_features(self.encoding, records["numbers"].take(self.numbers, axis=1))
-        hashes, lengths = records["hashes"].T.take(self.singles, axis=0), records["bag_lengths"].T[self.bags]
+        hashes, lengths = records["hashes"].T.take(self.singles, axis=0), records["bag_lengths"].T.take(self.bags, 0)
         sparse = sparse_features(self.encoding, hashes, lengths, bags)
         if not self.roles.labels:
             return Batch(dense, sparse, None)
-        labels = torch.from_numpy(self.labels[np.arange(len(self.labels)), records["labels"]]).squeeze(1)
+        classes = self.labels[np.arange(len(self.labels)), records["labels"]]
+        labels = torch.from_numpy(classes if len(self.labels) > 1 else classes[:, 0])
         if not (self.roles.weight or self.roles.group):
             return Batch(dense, sparse, labels)
         weights = torch.from_numpy(records["weight"][:, 0].copy()) if self.roles.weight else None

@@ -9,7 +9,7 @@ import pyarrow as pa
 from numpy.typing import NDArray
 
 from lightning_rec.data.batches import Batch, dense_features, sparse_features
-from lightning_rec.data.encoding import Encoding
+from lightning_rec.data.encoding import Encoding, squash
 from lightning_rec.data.errors import DataError
 from lightning_rec.data.hashing import canonical, hash_cells
 from lightning_rec.data.numbers import parse_numbers
@@ -46,7 +46,7 @@ def encode_rows(encoding: Encoding, rows: Sequence[_Row]) -> Batch:
     lengths = np.bincount(owners, minlength=len(sizes)).astype(np.int32).reshape(-1, len(rows))
     bags = np.split(hashes[singles:][filled], lengths.sum(axis=1).cumsum())[:-1]
     sparse = sparse_features(encoding, hashes[:singles].reshape(-1, len(rows)), lengths, bags)
-    return Batch(dense_features(encoding, _numbers(encoding, rows)), sparse, None)
+    return Batch(dense_features(encoding, squash(_numbers(encoding, rows))), sparse, None)
 
 
 def _by_column(encoding: Encoding, columns: set[str], row: _Row, index: int) -> _Row:

@@ -14,6 +14,7 @@ import pyarrow.compute as pc
 from numpy.typing import NDArray
 
 from lightning_rec.data.encoded.records import RECORDS, Contents, bag_file
+from lightning_rec.data.encoding import squash
 from lightning_rec.data.errors import DataError
 from lightning_rec.data.files.listing import private_file
 from lightning_rec.data.hashing import DistinctCount, canonical, hash_cells, murmur64
@@ -139,7 +140,7 @@ class Encoder(ExitStack):
                 "set --data.decimal, or train with the column in --data.categorical."
             )
             self._refuse_any(faulty[places], chunk, name, "numeric", problem)
-        return numbers.astype(np.float32)[places]
+        return squash(numbers.astype(np.float32))[places]
 
     def _weights(self, chunk: _Chunk, name: str) -> NDArray[np.float64]:
         weights = parse_numbers(chunk[name], self._decimal)

@@ -7,7 +7,7 @@ from numpy.typing import NDArray
 
 from lightning_rec.data.encoded.quantities import find_counts, has_trend
 from lightning_rec.data.encoded.split import Selection
-from lightning_rec.data.encoding import Encoding, squash
+from lightning_rec.data.encoding import Encoding
 from lightning_rec.data.errors import DataError
 from lightning_rec.data.options import Dialect, Roles
 
@@ -44,7 +44,7 @@ def fit_encoding(rows: Selection, roles: Roles, dialect: Dialect, positive: str 
     mean_weight = float(weights.mean())
 
     scales, scaled = {}, {}
-    for name, column in zip(contents.numeric, squash(sample["numbers"]).astype(np.float64).T, strict=True):
+    for name, column in zip(contents.numeric, sample["numbers"].astype(np.float64).T, strict=True):
         known = column[~np.isnan(column)]
         varies = len(known) and known.min() < known.max()
         mean, deviation = float(known.mean()) if len(known) else 0.0, float(known.std()) if varies else 1.0

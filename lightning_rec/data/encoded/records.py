@@ -1,7 +1,7 @@
 """A file's rows, encoded once and kept on disk, so that any of them can be read at the speed of a copy.
 
 ``records`` has a fixed-size record for each row, and ``bag<N>`` the hashes of a multi-valued column. Nothing in them
-depends on the split or on table sizes.
+depends on the split or on table sizes. Numbers are kept squashed, since the logarithm would take half of an epoch.
 """
 
 import os
