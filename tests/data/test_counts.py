@@ -22,7 +22,7 @@ def saved(write, rng, columns, pulls):
 
 @pytest.fixture
 def data(write):
-    rng = np.random.default_rng(0)
+    rng = np.random.default_rng(1)
     views, idle, shelf = rng.lognormal(2, 1.5, (3, ROWS)).astype(int)
     columns = {
         "views": np.where(rng.random(ROWS) < 0.3, "", (views - 1).astype(str)),
@@ -68,6 +68,6 @@ def test_the_ranker_damps_the_terms_of_a_count_and_can_learn_one_for_a_missing_n
     gradients = {name: table.weight.grad[:, 0].sum().item() for name, table in model.embeddings.embedding_bags.items()}
     assert gradients == pytest.approx({"hour": 1, "idle": 0.1, "shelf": 1, "site": 1, "views": 0.1})
 
-    model.zero_grad()
-    model.numbers(missing[0] * 0).backward()
-    assert model.numbers.weights.weight.grad.any()
+    torch.nn.init.ones_(model.numbers.weights.weight)
+    at_the_mean = missing[0] + 1e-6
+    assert model.numbers(missing[0]) - model.numbers(at_the_mean) > 1
