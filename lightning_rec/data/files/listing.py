@@ -28,10 +28,16 @@ class Listing:
     def of(cls, path: Path, without: Path | None = None) -> "Listing":
         """``without`` is a folder that holds no data even if it lies among it, such as the cache."""
         matches = [path] if path.exists() else [Path(match) for match in glob.glob(str(path), recursive=True)]
+        # A wildcard does not reach into a folder such as Spark's _temporary, unless it starts as that does.
+        asked = [part for part in path.parts if _is_aside(part)]
+        matches = [
+            match
+            for match in matches
+            if all(any(part == it or fnmatchcase(part, it) for it in asked) for part in match.parts if _is_aside(part))
+        ]
         found = {file for match in matches for file in (_below(match) if match.is_dir() else [match])}
-        if not path.is_file():
-            excluded = without and without.resolve()
-            found = {f for f in found if not (_is_aside(f.name) or (excluded and excluded in f.resolve().parents))}
+        if without and not path.is_file():
+            found = {file for file in found if without.resolve() not in file.resolve().parents}
         files = sorted(found, key=_natural)
         if not files:
             problem = "holds no file" if matches else "does not exist"
