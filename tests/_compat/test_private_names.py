@@ -57,7 +57,7 @@ USED_BY = {
     "_optimizer_classes": "torchrec.distributed.planner.shard_estimators",
 }
 # Names of our own that we keep on others' objects, or reach only through vars().
-OURS = {"_own_class", "_on_use", "_meta_writes", "_batches", "_rendezvous"}
+OURS = {"_own_class", "_on_use", "_meta_writes", "_batches", "_rendezvous", "_rec_anchor"}
 
 # How the libraries go about their work, where we imitate or lean on it: whole expressions, statements or targets.
 RELIED_ON = {
