@@ -4,6 +4,8 @@ A column is given as its scaled numbers, with 0 for a missing one. ``labels`` is
 benchmarks/default_fit.py checks the constants.
 """
 
+import math
+
 import numpy as np
 from numpy.typing import NDArray
 
@@ -20,7 +22,7 @@ def has_trend(column: _Column, labels: NDArray[np.bool_]) -> bool:
     """Whether the size of these numbers tells of a label, as that of an age does."""
     if len(np.unique(column)) <= 2 or _drifts(column):
         return False
-    return max(abs(_correlation(column, label)) for label in labels) * len(column) ** 0.5 > _SIGNIFICANT
+    return max(abs(_correlation(column, label)) for label in labels) * math.sqrt(len(column)) > _SIGNIFICANT
 
 
 def find_counts(columns: dict[str, _Column], labels: NDArray[np.bool_]) -> list[str]:
@@ -33,7 +35,7 @@ def find_counts(columns: dict[str, _Column], labels: NDArray[np.bool_]) -> list[
 
 def _correlation(first: NDArray[np.generic], second: NDArray[np.generic]) -> float:
     with np.errstate(invalid="ignore", divide="ignore"):
-        return float(np.nan_to_num(np.corrcoef(np.array([first, second], np.float64))[0, 1]))
+        return float(np.nan_to_num(np.asarray(np.corrcoef(np.array([first, second], np.float64)))[0, 1]))
 
 
 def _drifts(column: _Column) -> bool:
