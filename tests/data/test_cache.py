@@ -1,4 +1,5 @@
 import copy
+import gc
 import os
 import pickle
 import stat
@@ -18,6 +19,8 @@ def log(write):
 
 
 def loader(path, **options):
+    # Lightning's save_hyperparameters leaves a cycle, so a dropped data module holds its entries until a collection.
+    gc.collect()
     return TabularData(path, "clicked", multi_valued="tags", **options).test_dataloader()
 
 
