@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, nullcontext
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any, TypeVar, cast
 
 import torch
 import torch.distributed as dist
@@ -33,7 +33,7 @@ from lightning_rec.strategies.pipeline.batch_parts import leaves
 from lightning_rec.strategies.pipeline.pipeline import Pipeline
 from lightning_rec.strategies.pipeline.training_loops import Transferred
 from lightning_rec.strategies.planner.attaching import held
-from lightning_rec.strategies.planner.dense_layers import replicate_dense_layers
+from lightning_rec.strategies.planner.dense_layers import gather_copies, replicate_dense_layers
 from lightning_rec.strategies.planner.report import describe_plan
 from lightning_rec.strategies.planner.sharded_model import Options, ShardedModel
 from lightning_rec.strategies.tables.discovery import Selection
@@ -194,19 +194,24 @@ class RecShardedStrategy(DDPStrategy):
         self._steps += 1
         assert self._sharded is not None
         self._sharded.start_batch(self.optimizers)
-        # DDP's forward is a collective if it broadcasts buffers, and when it sorts its buckets after the first step.
-        if isinstance(self.model, DistributedDataParallel) and (
-            self.model.will_sync_module_buffers() or self._steps <= self._module.trainer.accumulate_grad_batches + 1
-        ):
+        # DDP's forward is a collective if it broadcasts buffers, and when it sorts its buckets in the first steps.
+        is_early = self._steps <= 2 * self._module.trainer.accumulate_grad_batches + 1
+        if not self._before_buffers_are_sent() and is_early:
             self._rendezvous.meet("the forward pass of DDP")
         with self._batches.step():
             return super().training_step(*args, **kwargs)
 
     @override
     def on_validation_start(self) -> None:
-        if isinstance(self.model, DistributedDataParallel) and self.model.will_sync_module_buffers():
-            self._rendezvous.meet("the start of validation")
-            self.model._sync_buffers()
+        if self._before_buffers_are_sent():
+            cast(DistributedDataParallel, self.model)._sync_buffers()
+
+    def _before_buffers_are_sent(self) -> bool:
+        if not (isinstance(self.model, DistributedDataParallel) and self.model.will_sync_module_buffers()):
+            return False
+        gather_copies(self._module.buffers())
+        self._rendezvous.meet("DDP's broadcast of buffers")
+        return True
 
     @override
     def validation_step(self, *args: Any, **kwargs: Any) -> STEP_OUTPUT:

@@ -75,6 +75,10 @@ class _Remembering(Tensor):
 
 
 class _MetaWeight(_Remembering, nn.Parameter):
+    def __new__(cls, data: Tensor | None = None, requires_grad: bool = True, **attributes: Any) -> Any:
+        """Loaders make the real parameter by calling the class of the one on meta, with its attributes."""
+        return nn.Parameter(data, requires_grad)
+
     def __deepcopy__(self, memo: dict[int, Any]) -> Tensor:
         copy = nn.Parameter(torch.empty(self.shape, dtype=self.dtype, device="meta"), self.requires_grad)
         _remember(copy, list(self.history.writes))

@@ -1,11 +1,13 @@
 """Private names of torch, each for a question that it has no public way to ask."""
 
 from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
 from enum import Enum
 from typing import Any
 
 import torch
 from torch import Tensor
+from torch._functorch.pyfunctorch import temporarily_clear_interpreter_stack
 
 
 def tensors_on(storage: torch.UntypedStorage) -> int:
@@ -52,3 +54,12 @@ def swap_contents(tensor: Tensor, other: Tensor) -> None:
         for name, kept in zip(("_backward_hooks", "_post_accumulate_grad_hooks"), hooks, strict=True):
             if kept is not None:
                 setattr(tensor, name, kept)
+
+
+def in_transform() -> bool:
+    """Whether ``torch.func.grad``, ``vmap`` or their like is running, which our autograd functions do not support."""
+    return bool(torch._C._are_functorch_transforms_active())
+
+
+def outside_transforms() -> AbstractContextManager[Any]:
+    return temporarily_clear_interpreter_stack() if in_transform() else nullcontext()

@@ -11,7 +11,7 @@ from torch import Tensor
 from torchrec import KeyedJaggedTensor
 
 from lightning_rec import strategies
-from lightning_rec.cli.training import saved_settings
+from lightning_rec.cli.settings import saved_settings
 from lightning_rec.data import DataError
 from lightning_rec.data.encoding import Encoding
 from lightning_rec.inference import ExportError, export

@@ -71,6 +71,10 @@ class Lookout:
         atexit.register(self._end)
 
     def _end(self) -> None:
+        """A rank that ends first goes on serving, since a script may leave it to rank 0 to save or read the tables."""
+        if dist.is_initialized() and not hasattr(sys, "last_value"):
+            with suppress(Exception):
+                self._rendezvous.meet("the end of the program")
         self._ended.set()
         self._thread.join()
 

@@ -51,7 +51,7 @@ class Gradients:
         self._numbers = {table: number for number, table in enumerate(self._tables)}
         self._rendezvous = Rendezvous.of(ranks)
         self._server = self._rendezvous.register(self)
-        self._may_be_pending = False
+        self._may_be_pending = self._have_met = False
         if ranks.size > 1:
             Collectives.of(ranks).lenders.add(self)
 
@@ -62,7 +62,8 @@ class Gradients:
         if type(grad) is RecordedGrad and grad.record.table is table:
             return grad.record
         # Autograd or the user has put a tensor there.
-        if self._ranks.size == 1 and type(grad) is Tensor and grad.layout == torch.strided and grad.is_contiguous():
+        is_usable = type(grad) is Tensor and (grad.layout, grad.dtype) == (torch.strided, torch.float32)
+        if self._ranks.size == 1 and is_usable and grad.is_contiguous():
             return TableGradient(table, grad)
         record = TableGradient(table)
         self.add_dense(record, grad.record.shown() if type(grad) is RecordedGrad else grad)
@@ -179,7 +180,7 @@ class Gradients:
                 ):
                     record.pending_lookups = []
                     record.add(lookup)
-            self._may_be_pending = not replicas
+            self._may_be_pending, self._have_met = not replicas, False
             for record in filter(None, map(self.current, self._tables)):
                 record.agreed_in = agreed_in
 
@@ -244,6 +245,13 @@ class Gradients:
         """Make sure that no part of a gradient is still on its way. The other ranks need not be doing the same."""
         if self._ranks.size > 1 and self._is_unsettled():
             self._ask(("settle",), "the tables' gradients")
+
+    def before_edit(self, record: TableGradient) -> None:
+        """Let a rank that still wants the unchanged gradients have them. Once will do for all tables of a step."""
+        self.settle()
+        if record.table.held is not None and not self._have_met:
+            self._have_met = True
+            self._rendezvous.meet("a change to the tables' gradients")
 
     def norm(self, record: TableGradient, order: float) -> Tensor:
         """The norm of the whole table's gradient, over all ranks."""

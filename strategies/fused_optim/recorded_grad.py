@@ -10,13 +10,15 @@ from torch.utils._pytree import tree_map_only
 from lightning_rec.strategies.fused_optim.table_gradient import TableGradient
 from lightning_rec.strategies.weights.operators import describes, is_in_place, name_of
 
-_CHANGES_NOTHING = frozenset({"contiguous", "data", "detach", "detach_", "float"})
+_CHANGES_NOTHING = frozenset({"contiguous", "detach_", "float"})
 
 
 class Owner(Protocol):
     """What needs the other ranks."""
 
     def settle(self) -> None: ...
+
+    def before_edit(self, record: TableGradient) -> None: ...
 
     def norm(self, record: TableGradient, order: float) -> Tensor: ...
 
@@ -57,9 +59,9 @@ class RecordedGrad(Tensor):
             with torch._C.DisableTorchFunctionSubclass():
                 return func(*args, **kwargs)
         if is_first and name == "data" and func.__name__ == "__set__":
-            if args[1] is not args[0]:
-                _values(args[0]).copy_(args[1])
-            return None
+            return _set_data(*args)
+        if is_first and name in ("data", "detach"):
+            return cls(args[0].record, args[0].owner)
         if is_first and name in _CHANGES_NOTHING:
             return args[0]
         result = NotImplemented
@@ -83,6 +85,16 @@ class RecordedGrad(Tensor):
         return func(*args, **kwargs)
 
 
+def _set_data(grad: RecordedGrad, new: Tensor) -> None:
+    """The old values stay with whoever holds them."""
+    if isinstance(new, RecordedGrad) and new.record.table is grad.record.table:
+        grad.record = new.record
+        return
+    grad.owner.before_edit(grad.record)
+    grad.record = TableGradient(grad.record.table)
+    grad.owner.add_dense(grad.record, _values(new) if isinstance(new, RecordedGrad) else new)
+
+
 def _values(grad: RecordedGrad) -> Tensor:
     grad.owner.settle()
     return grad.record.shown()
@@ -100,7 +112,7 @@ def _norm(
 def _scale(grad: RecordedGrad, factor: Tensor | float) -> Any:
     if isinstance(factor, Tensor) and factor.numel() != 1:
         return NotImplemented
-    grad.owner.settle()
+    grad.owner.before_edit(grad.record)
     grad.record.scale(factor)
     return grad
 
@@ -115,7 +127,7 @@ def _clamp(grad: RecordedGrad, *args: Any, **options: Any) -> Any:
     low, high = limits.get("min"), limits.get("max")
     if not (isinstance(low, int | float) and isinstance(high, int | float) and low == -high):
         return NotImplemented
-    grad.owner.settle()
+    grad.owner.before_edit(grad.record)
     grad.record.clip(float(high))
     return grad
 

@@ -1,7 +1,8 @@
 """One value of a fused table's gradient, for this rank's shard."""
 
 import math
-from collections.abc import Hashable
+from collections.abc import Callable, Hashable
+from weakref import ref
 
 import torch
 from torch import Tensor
@@ -11,6 +12,8 @@ from lightning_rec.strategies.weights.tensor import TableTensor
 from lightning_rec.strategies.weights.values import Values
 from lightning_rec.tbe.rows import lookup_of_rows, sum_per_row
 from lightning_rec.tbe.spec import Gradient, Lookup
+
+_MANY = 8
 
 
 class TableGradient:
@@ -23,7 +26,7 @@ class TableGradient:
         self.table = table
         self._recorded, self._dense = Gradient(table.local), dense
         self._looked_up: list[Tensor] = []
-        self._shown: TableTensor | None = None
+        self._shown: Callable[[], Values | None] = lambda: None
         self.pending_lookups: list[Lookup] = []
         self.pending_dense: Tensor | None = None
         self.pending_sums: dict[int, Tensor] = {}
@@ -85,9 +88,10 @@ class TableGradient:
         held = self.table.held
         if held is None:
             return self.dense()
-        if self._shown is None:
-            self._shown = TableTensor(Values(self.dense(), held.spread, held.table, held.most_bytes, None, self))
-        return self._shown
+        # They hold this record, and a cycle would keep the dense gradient until the next collection.
+        values = self._shown() or Values(self.dense(), held.spread, held.table, held.most_bytes, None, self)
+        self._shown = ref(values)
+        return TableTensor(values)
 
     def key(self) -> Hashable:
         return "gradient", self.table.path, self.agreed_in, self.edits
@@ -123,6 +127,13 @@ class TableGradient:
         self.pending_lookups, self.pending_dense, self.pending_sums, self.awaits_average = [], None, {}, False
         self.token = object()
         self.wrote(3)
+
+    def compact(self) -> None:
+        """Sum the lookups for each row, if there are many."""
+        if len(self._recorded.lookups) > _MANY:
+            self._recorded = Gradient(
+                self.table.local, [lookup_of_rows(self.table.local, *sum_per_row(self._recorded))]
+            )
 
     def make_additive(self) -> None:
         """Apply a scale or clip to what has been recorded, so that it does not reach what comes later."""

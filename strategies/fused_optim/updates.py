@@ -93,12 +93,12 @@ class FusedUpdates:
     def _unowned(self) -> set[ShardedTable]:
         return set(self._tables) - {table for _, _, table in uses(self._hooked, self._tables)}
 
-    def drop_stray_gradients(self) -> None:
-        """Call before each batch. No ``zero_grad()`` will ever drop the lookups of a table that no optimizer has."""
+    def compact_stray_gradients(self) -> None:
+        """Call before each batch. Nothing may ever zero the gradient of a table that no optimizer has."""
         if self._strays and self._stepped:
             self._strays, self._stepped = self._unowned(), False
-            for table in self._strays:
-                table.parameter.grad = None
+            for record in filter(None, map(self._gradients.current, self._strays)):
+                record.compact()
 
     def serves(self, optimizers: Sequence[Optimizer]) -> bool:
         return list(parts_of(optimizers)) == self._given

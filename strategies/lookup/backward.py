@@ -7,7 +7,9 @@ gradients in a backlog. When it has ended, the ranks agree on which lookups any 
 from collections import Counter
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Any
+from weakref import finalize
 
 import torch
 from torch import Tensor
@@ -65,7 +67,10 @@ class Backlog:
         """Called in backward, with the gradients of outputs and the features that are to take them."""
         if (backward_pass := _torch.backward_pass()) != self._backward_pass:
             self._backward_pass = backward_pass
-            _torch.after_backward(self._after_backward)
+            end = partial(self._after_backward)
+            _torch.after_backward(end)
+            # A pass that fails drops its callbacks. As in torch, what it found is then in `grad`, to be zeroed.
+            finalize(end, self._after_backward).atexit = False
         features = lookup.plan.spec.features
         arrived = self._arrived.setdefault(lookup, _Arrived())
         exchanges = lookup.plan.exchanges

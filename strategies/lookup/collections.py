@@ -39,6 +39,7 @@ class CollectionAdapter(ModuleAdapter):
             refuse_weighted_mean(self._features)
         self.concatenated = self._pooled and not self._unfused
         self._names = tuple(feature.name for feature in fused)
+        self._modules = (collection.embedding_bags if self._pooled else collection.embeddings)._modules
         self._members = [(t, t.module, _options(t.module)) for t in tables if t not in unfused]
         self._widths = [feature.table.width for feature in self._features]
         self._outputs = [output for outputs in get_embedding_names_by_table(configs) for output in outputs]
@@ -47,6 +48,8 @@ class CollectionAdapter(ModuleAdapter):
     def needs_its_members(self) -> bool:
         """Whether some fused table's module has to be called, because the user has hooked into it or changed it."""
         for table, module, options in self._members:
+            if self._modules.get(table.name) is not module:
+                return True
             hooked = module._forward_hooks or module._forward_pre_hooks or module._backward_hooks
             if (hooked and _has_users_hooks(module)) or _options(module) != options or not table.fits_kernels():
                 return True

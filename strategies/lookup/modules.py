@@ -44,10 +44,10 @@ class _ShardedTableModule(ShardedModule):
         return result
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
-        """The plan decides a table's device and type, so ``.to()`` passes it by."""
-        table = self._rec.table
-        is_ours = table is not None and self._parameters["weight"] is table.parameter and not table.is_released
-        return self if is_ours else super()._apply(fn, recurse)  # type: ignore[no-untyped-call]
+        """A move to where the table is leaves it, and its recorded gradient, alone."""
+        weight = self._parameters.get("weight")
+        probe = None if weight is None else torch.empty(0, dtype=weight.dtype, device=weight.device)
+        return self if probe is not None and fn(probe) is probe else super()._apply(fn, recurse)  # type: ignore[no-untyped-call]
 
 
 class ShardedEmbedding(_ShardedTableModule, nn.Embedding):
@@ -89,4 +89,8 @@ def attach(
 
 def detach(module: nn.Module) -> None:
     if isinstance(module, ShardedModule):
-        module.__class__ = vars(module).pop("_rec").plain_class
+        plain = vars(module).pop("_rec").plain_class
+        if type(module) is _sharded_class(plain):
+            module.__class__ = plain
+        else:  # torch has put a subclass of its own on top, for a parametrization.
+            type(module).__bases__ = (plain,)

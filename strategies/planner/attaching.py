@@ -58,7 +58,7 @@ def attach(adapters: Mapping[nn.Module, ModuleAdapter], found: Found, dispatcher
             table.is_movable = dispatcher.kernels.owner(table.local) is dispatcher.kernels.native
             table.look_up = partial(dispatcher.rows, table)
             table.defer_sum = partial(dispatcher.gradients.defer_sum, table)
-            table.parameter.grad, table.parameter.grad_dtype = None, torch.float32
+            table.parameter.grad, table.parameter.grad_dtype = None, None
 
 
 def release(table: ShardedTable) -> None:

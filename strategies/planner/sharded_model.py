@@ -23,6 +23,7 @@ from lightning_rec.strategies.planner.newcomers import Newcomers
 from lightning_rec.strategies.tables.discovery import Selection, find_tables, named
 from lightning_rec.strategies.tables.kernels import Kernels
 from lightning_rec.strategies.tables.table import MOST_GATHER_MB, ShardedTable
+from lightning_rec.strategies.weights.collectives import Collectives
 
 _went_on_lazily = WeakSet[nn.Module]()
 """Tables whose last fit took the lazy rule from a checkpoint. A later ``test()`` may save that fit's optimizer."""
@@ -53,6 +54,8 @@ class ShardedModel:
             if table.is_released or module.weight is not table.parameter:
                 modules.detach(module)
                 del placed[module]
+                if table.held is not None:
+                    table.held.disown()
         self._found = find_tables(model, options.selection, placed)
         elsewhere = [t for t in self._found.tables if t.ranks and not t.replicated and t.ranks.size != ranks.size]
         if elsewhere:
@@ -140,7 +143,7 @@ class ShardedModel:
         """Call before each training step."""
         self.newcomers.admit(optimizers)
         if self.updates is not None:
-            self.updates.drop_stray_gradients()
+            self.updates.compact_stray_gradients()
 
     def record(self) -> dict[str, Any]:
         """What a checkpoint must keep of the tables, beside their weights and optimizer state."""
@@ -171,6 +174,8 @@ class ShardedModel:
 
     def release(self) -> None:
         """End the run. A model that this rank holds in full becomes a plain model again."""
+        if self.ranks.size > 1:
+            Collectives.of(self.ranks).sums.clear()
         if self.updates is not None:
             self.updates.remove()
         for table in self.tables:

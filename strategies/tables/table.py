@@ -12,7 +12,7 @@ from lightning_rec._common.ranks import Ranks, digest
 from lightning_rec._common.sharded import SpreadTensor
 from lightning_rec._common.tables import TableModule
 from lightning_rec._compat.meta_init import take_writes
-from lightning_rec._compat.torch import swap_contents, tensors_on
+from lightning_rec._compat.torch import in_transform, swap_contents, tensors_on
 from lightning_rec.strategies.tables import watching
 from lightning_rec.strategies.tables.initial_values import Initializer, InitialValues, chunk_rows
 from lightning_rec.strategies.tables.placement import Kind, Placement, ShardSpec
@@ -56,14 +56,14 @@ class ShardedTable:
         """What the parameter shows, while the table is sharded over several ranks."""
         self.most_gather_bytes = int(MOST_GATHER_MB * 2**20)
         self.is_released = False
-        """Whether the user has given the parameter another shape, which has made it an ordinary one."""
+        """Whether the user has given the parameter another shape, type or device, and so taken it from the kernels."""
         self.is_movable = True
         """Whether its kernel reads the weights wherever they are."""
         self.look_up: Callable[[Tensor, int | None], Tensor] | None = None
         self.defer_sum: Callable[[int, Tensor], None] | None = None
         self._placement_number = 0
         self._watchers = 0
-        if isinstance(self.parameter, TableTensor):
+        if isinstance(self.parameter, TableTensor) and isinstance(self.parameter, nn.Parameter):
             # A copy of a sharded table, or a weight that was computed from one.
             spread = self.parameter.held.spread
             self.placement, self.ranks = Placement(cast(Kind, spread.kind), spread.shards), spread.ranks
@@ -87,14 +87,14 @@ class ShardedTable:
         module = vars(self.module)
         if module["max_norm"] is not None or module["scale_grad_by_freq"] or module.get("mode") == "max":
             return False
-        if module["_parameters"].get("weight") is not self.parameter:
+        if module["_parameters"].get("weight") is not self.parameter or in_transform():
             return False
         if self.is_movable:
             self.follow_parameter()
         return not self.is_released and (self.is_movable or self._is_in_place())
 
     def _is_in_place(self) -> bool:
-        if self.held is not None or watching.is_watched(self.parameter):
+        if self.is_released or self.held is not None or watching.is_watched(self.parameter):
             return True
         return self.parameter.data_ptr() == self.local.weight.data_ptr()
 
@@ -238,15 +238,15 @@ class ShardedTable:
 
     def follow_parameter(self) -> None:
         """Take in what the user assigned to a whole table with ``weight.data = ...``."""
-        if self._is_in_place() or self.is_released:
+        if self._is_in_place():
             return
         parameter, weight = self.parameter, self.local.weight
         self.writes += 1
-        if parameter.shape != weight.shape:
+        if (parameter.shape, parameter.dtype, parameter.device) != (weight.shape, weight.dtype, weight.device):
             self._release()
         elif self.is_movable:
             # As in torch, the old values stay with whoever holds them.
-            parameter.data = self.local.weight = parameter.data.to(weight).contiguous()
+            parameter.data = self.local.weight = parameter.data.contiguous()
         else:
             parameter.data = weight.copy_(parameter.detach())
 
@@ -256,7 +256,13 @@ class ShardedTable:
         assert old is not None
         if isinstance(new, TableTensor) and new.held is old:
             return
+        Collectives.of(old.spread.ranks).before_write(old)
         old.disown()
+        if isinstance(new, TableTensor) and (new.dtype, new.device) != (old.local.dtype, old.local.device):
+            swap_contents(self.parameter, TableTensor(new.held, self.parameter.requires_grad))
+            vars(self.parameter).update(held=new.held)
+            self._release()
+            return
         if new.shape != (self.rows, self.width):
             self.held = None
             self._become_plain(new.detach()[:].clone())
@@ -264,7 +270,7 @@ class ShardedTable:
             return
         local = old.local
         shares = isinstance(new, TableTensor) and new.held.owner is None and new.held.spread == old.spread
-        if shares and isinstance(new, TableTensor) and (new.dtype, new.device) == (local.dtype, local.device):
+        if shares and isinstance(new, TableTensor) and new.held.whole is None:
             held, edit = new.held, new.held.key
             held.local = held.local.contiguous()
         else:
@@ -277,7 +283,6 @@ class ShardedTable:
 
     def _release(self) -> None:
         self.is_released, self.parameter.grad = True, None
-        self.parameter.grad_dtype = self.parameter.dtype
 
     def describe(self, local: Tensor, name: str) -> Tensor:
         """Optimizer state with the shard's rows, as a part of the whole table's."""

@@ -13,6 +13,10 @@ from lightning_rec.strategies.weights.operators import describes
 
 
 class _Watched(nn.Parameter):
+    def __new__(cls, *args: Any, **kwargs: Any) -> Any:
+        """Copies are made by calling the class."""
+        return nn.Parameter(*args, **kwargs)
+
     @classmethod
     def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         watched = [] if describes(func) else torch.utils._pytree.tree_leaves((args, kwargs))

@@ -1,7 +1,7 @@
 """What takes all shards of a tensor. A rank may ask for any of it alone, and the others serve it."""
 
 from collections import OrderedDict
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
 from functools import lru_cache, partial
 from itertools import count
 from typing import Any
@@ -13,7 +13,7 @@ from torch import Tensor
 
 from lightning_rec._common.ranks import Ranks, digest
 from lightning_rec._common.rendezvous import Rendezvous, Request
-from lightning_rec.strategies.weights.values import Values
+from lightning_rec.strategies.weights.values import Values, fingerprint
 
 _MOST_SUMS = 4096
 
@@ -45,17 +45,21 @@ class Collectives:
 
     def rows(self, values: Values, first: int, end: int) -> Tensor:
         """A range of rows, at full width."""
+        if values.whole is not None:
+            return values.whole[first:end].clone()
         rows: Tensor = self._ask(values, ("rows", first, end))
         return rows
 
-    def rows_unless_all_ask(self, values: Values) -> Tensor | None:
-        rows = values.spread.shape[0]
-        if not values.has_room(rows):
-            return None
-        job = values.key, "rows", 0, rows
-        request = Request(self._server, job, f"a copy of '{values.table}'", digest(job, "copy"))
-        whole = self._rendezvous.ask(request, partial(self.serve, job, values), lambda: None)
-        return whole if isinstance(whole, Tensor) else None
+    def all_do(self, values: Values, deed: Hashable) -> bool:
+        """Whether every rank is about to do the same with these values. The others wait meanwhile."""
+        job = values.key, "nothing"
+        request = Request(self._server, job, f"a copy of '{values.table}'", digest(job, deed))
+        return self._rendezvous.ask(request, lambda: False, lambda: True)
+
+    def before_write(self, values: Values) -> None:
+        """No rank changes a table or its gradient while another may still ask for the old values."""
+        if values.owner is not None:
+            self._rendezvous.meet(f"a write to table '{values.table}'")
 
     def take(self, values: Values, ids: Tensor) -> Tensor:
         """The rows with these ids, which may differ from rank to rank."""
@@ -80,7 +84,8 @@ class Collectives:
         def together() -> tuple[Tensor, int]:
             number = next(self._sum_numbers)
             self.sums[number] = note
-            if len(self.sums) > _MOST_SUMS:
+            # A note holds its operands, and is of no use once a table that it read has changed.
+            while len(self.sums) > _MOST_SUMS or not next(iter(self.sums.values())).is_current():
                 self.sums.popitem(last=False)
             return self._run(values, job[1:], None), number
 
@@ -108,6 +113,8 @@ class Collectives:
         return result
 
     def serve(self, job: tuple[Any, ...], values: Values | None = None, own: Any = None) -> Any:
+        if job[1] == "nothing":
+            return None
         values = values or next((v for v in list(Values.alive) if v.key == job[0]), None)
         values = values or next(filter(None, (lender.lend(job[0]) for lender in list(self.lenders))), None)
         if not all(self._ranks.gather(values is not None)) or values is None:
@@ -150,10 +157,11 @@ class Collectives:
 
     def _put(self, values: Values, own: tuple[Tensor, Tensor] | None) -> None:
         local, shard = values.local, values.spread.own
-        for ids, rows in filter(None, self._ranks.gather(own)):
+        everyones = list(filter(None, self._ranks.gather(own)))
+        for ids, rows in everyones:
             held = (ids >= shard.first_row) & (ids < shard.first_row + shard.rows)
             local[(ids[held] - shard.first_row).to(local.device)] = rows[held][:, shard.slices[1]].to(local)
-        values.wrote(digest("put"))
+        values.wrote(digest([fingerprint(tensor) for pair in everyones for tensor in pair]))
 
     def _reduce(self, values: Values, kind: str, dim: int | None, power: float | None) -> Tensor:
         local, spread = values.local, values.spread

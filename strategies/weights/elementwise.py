@@ -19,6 +19,7 @@ from lightning_rec.strategies.weights.expressions import (
 )
 from lightning_rec.strategies.weights.held import (
     HeldTensor,
+    collectives_of,
     initializes,
     needs_gradient,
     refuse_change_of_leaf,
@@ -50,6 +51,8 @@ def elementwise(func: Any, name: str, first: Any, args: Any, kwargs: Any) -> Any
     has_gradient &= name not in operators.FRESH and not initializes(func) and not (in_place and held.owner)
     label = digest(name, list(kwargs), [_identity(leaf, lead, name) for leaf in tree_leaves((args, kwargs))])
     is_table = in_place and held.owner is not None
+    if is_table:
+        collectives_of(lead).before_write(held)
     expression = None if is_table else _expression(func, (args, kwargs), has_gradient, in_place)
 
     def on_shard(leaf: Tensor) -> Tensor:
@@ -79,8 +82,10 @@ def _identity(operand: Any, lead: HeldTensor, name: str) -> Hashable:
     if isinstance(operand, HeldTensor):
         return operand.held.key
     # A table that is overwritten takes each shard from its holder, as it takes rank 0's values at the start.
-    is_overwrite = name == "copy_" and isinstance(operand, Tensor) and (lead.held.owner or type(operand) is not Tensor)
-    return None if is_overwrite else fingerprint(operand)
+    if name == "copy_" and isinstance(operand, Tensor) and (lead.held.owner or type(operand) is not Tensor):
+        # One that is still on disk is known by its name.
+        return None if lead.held.owner else repr(operand)
+    return fingerprint(operand)
 
 
 def _is_no_constant(tensor: Tensor, shape: tuple[int, int]) -> bool:

@@ -108,6 +108,9 @@ class Sum(NamedTuple):
     def of(self, tensor: Tensor) -> Tensor:
         return reduce_shard(tensor, "sum", self.dim, self.power, self.dtype)
 
+    def is_current(self) -> bool:
+        return all(root.is_current for root in roots_of(self.source))
+
     def shape(self) -> tuple[int, ...]:
         return () if self.dim is None else (roots_of(self.source)[0].values.spread.shape[1 - self.dim],)
 

@@ -4,7 +4,7 @@ from dataclasses import replace
 from typing import Any, Self, cast
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from torch.utils._pytree import tree_map
 
 from lightning_rec._common.sharded import ShardSpec, SpreadTensor
@@ -21,7 +21,7 @@ from lightning_rec.strategies.weights.values import Values
 
 
 class HeldTensor(SpreadTensor):
-    """The state of a `HeldTensor`, for the modules that implement its operations."""
+    """The state of a `TableTensor`, for the modules that implement its operations."""
 
     held: Values
     made_by: tuple[Expression, int] | None = None
@@ -113,13 +113,33 @@ def gather(tensor: HeldTensor, use: str) -> Tensor:
     source = source_of(tensor)
     if isinstance(source, Expression) and not needs_gradient(tensor):
         source = Root(tensor, tensor.held, tensor.held.key, without_gradient(source))
-    whole: Tensor = evaluate(source, gather_roots(source, f"`{use}`"))
+    wants_gradient = torch.is_grad_enabled()
+    # The result may be changed in place, in any mode, and only its version would tell.
+    with _torch.outside_transforms(), torch.inference_mode(False), torch.set_grad_enabled(wants_gradient):
+        whole: Tensor = evaluate(source, gather_roots(source, f"`{use}`"))
     return whole
 
 
+def is_private_write(tensor: HeldTensor, written: int) -> bool:
+    """A copy is each rank's own, as under DDP. So it becomes whole, unless all ranks write the same to it."""
+    held = tensor.held
+    if held.owner is None and held.whole is None and not collectives_of(tensor).all_do(held, written):
+        with torch.no_grad():
+            held.become_private(gather(tensor, "A write that differs by rank"))
+    return held.whole is not None
+
+
 def make_whole(tensor: HeldTensor, use: str) -> None:
-    """Turn a result with a gradient into a plain tensor, so that autograd itself follows changes to its views."""
-    whole = gather(tensor, use)
+    """Turn a tensor that is no table's weight into a plain one. Its aliases follow at their next use."""
+    held, is_parameter = tensor.held, isinstance(tensor, nn.Parameter)
+    if held.whole is None or not tensor.is_leaf:
+        with torch.set_grad_enabled(not tensor.is_leaf):
+            whole = gather(tensor, use)
+        held.become_private(whole.data)
+    if tensor.is_leaf:
+        assert held.whole is not None
+        whole = held.whole.data.requires_grad_(tensor.requires_grad)
     _torch.swap_contents(tensor, whole)
-    tensor.__class__ = Tensor  # type: ignore[assignment]
-    vars(tensor).clear()
+    tensor.__class__ = nn.Parameter if is_parameter else Tensor  # type: ignore[assignment]
+    for name in ("held", "made_by", "_is_param"):
+        vars(tensor).pop(name, None)

@@ -3,19 +3,36 @@
 from functools import partial
 from typing import Any
 
+import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from lightning_rec._common.ranks import digest
 from lightning_rec.strategies.weights.collectives import NotOnAllRanks
-from lightning_rec.strategies.weights.held import HeldTensor, collectives_of, gather, needs_gradient, recomputed
+from lightning_rec.strategies.weights.held import (
+    HeldTensor,
+    collectives_of,
+    gather,
+    is_private_write,
+    needs_gradient,
+    recomputed,
+)
+from lightning_rec.strategies.weights.values import fingerprint
 from lightning_rec.strategies.weights.views import GatheredRows, call_on_gathered, write_rows
+
+
+def _as_int(part: Any) -> Any:
+    """torch takes these for integers, and gives a view."""
+    is_scalar = type(part) is Tensor and not part.dim() and part.dtype in (torch.int32, torch.int64)
+    return int(part) if is_scalar or isinstance(part, np.integer) else part
 
 
 def _row_index(tensor: HeldTensor, index: Any) -> tuple[range | int | Tensor, tuple[Any, ...]] | None:
     """An index as the rows that it needs and the rest, if the rest does not choose among them."""
-    rows, *rest = index if isinstance(index, tuple) and index else (index,)
-    if not all(isinstance(part, int | slice | None) or part is Ellipsis for part in rest) or isinstance(rows, bool):
+    rows, *rest = map(_as_int, index if isinstance(index, tuple) and index else (index,))
+    is_plain = all(type(part) in (int, slice, type(None), type(Ellipsis)) for part in rest)
+    if not is_plain or isinstance(rows, bool) or (isinstance(rows, list) and any(isinstance(r, list) for r in rows)):
         return None
     if isinstance(rows, int):
         return range(len(tensor))[rows], tuple(rest)
@@ -41,9 +58,7 @@ def get_item(tensor: HeldTensor, index: Any) -> Any:
     span = range(rows, rows + 1) if isinstance(rows, int) else range(rows.start, max(rows.start, rows.stop))
     block = _span(tensor, span)
     index = (0 if isinstance(rows, int) else slice(None), *rest)
-    return call_on_gathered(
-        Tensor.__getitem__, (block, index), {}, [(block, GatheredRows(tensor.held, span.start, block))]
-    )
+    return call_on_gathered(Tensor.__getitem__, (block, index), {}, [(block, GatheredRows(tensor, span.start, block))])
 
 
 def _span(tensor: HeldTensor, span: range) -> Tensor:
@@ -97,12 +112,17 @@ def set_item(tensor: HeldTensor, index: Any, value: Any) -> Any:
             _require_rows(tensor, rows)
             block = rows_by_id(tensor, rows) if rest else empty(*rows.shape, tensor.shape[1])
             block[(slice(None),) * rows.dim() + rest] = value
-            collectives_of(tensor).put(tensor.held, rows.reshape(-1), block.reshape(-1, tensor.shape[1]))
+            held = tensor.held
+            if held.owner is None and is_private_write(tensor, digest(fingerprint(rows), fingerprint(block))):
+                assert held.whole is not None
+                held.whole[rows] = block
+            else:
+                collectives_of(tensor).put(held, rows.reshape(-1), block.reshape(-1, tensor.shape[1]))
             return None
         span = range(rows, rows + 1) if isinstance(rows, int) else range(rows.start, max(rows.start, rows.stop))
         block = _span(tensor, span) if rest else empty(len(span), tensor.shape[1])
         block[(0 if isinstance(rows, int) else slice(None), *rest)] = value
-        write_rows(tensor.held, span.start, block)
+        write_rows(tensor, span.start, block)
     return None
 
 

@@ -13,7 +13,7 @@ _DESCRIBE = frozenset(
     | {"_has_compatible_shallow_copy_type", "result_type"}
 )
 CONVERSIONS = frozenset(
-    {"to", "cpu", "cuda", "float", "double", "half", "bfloat16", "bool", "long", "int", "contiguous"}
+    {"to", "type_as", "cpu", "cuda", "float", "double", "half", "bfloat16", "bool", "long", "int", "contiguous"}
 )
 FRESH = frozenset({"zeros_like", "ones_like", "empty_like", "full_like"})
 RANDOM_FILLS = frozenset(

@@ -13,6 +13,8 @@ Reduce = Callable[[str, int | None, float | None], Tensor]
 _PARAMETERS = {
     **dict.fromkeys(("sum", "mean", "amax", "amin", "any", "all"), ("dim", "keepdim")),
     **dict.fromkeys(("max", "min"), ()),
+    "count_nonzero": ("dim",),
+    **dict.fromkeys(("var", "std"), ("dim",)),
     "norm": ("p", "dim", "keepdim"),
     **dict.fromkeys(("linalg_vector_norm", "linalg_norm"), ("ord", "dim", "keepdim")),
 }
@@ -30,7 +32,7 @@ def reduced(name: str, tensor: Tensor, args: Any, kwargs: Any, reduce_of: Callab
     if len(args) > len(names) or not given.keys() <= set(names):
         return NotImplemented
     dims = given.get("dim")
-    dims = [0, 1] if dims is None else [dims] if isinstance(dims, int) else list(dims)
+    dims = [0, 1] if dims is None else [dims] if type(dims) is int else [] if isinstance(dims, bool) else list(dims)
     if not dims or not all(isinstance(each, int) and -2 <= each < 2 for each in dims):
         return NotImplemented
     dim = dims[0] % 2 if len(dims) == 1 else None
@@ -42,9 +44,9 @@ def reduced(name: str, tensor: Tensor, args: Any, kwargs: Any, reduce_of: Callab
 
 def _reduce(name: str, tensor: Tensor, dim: int | None, given: dict[str, Any], reduce_of: Callable[..., Reduce]) -> Any:
     count = tensor.numel() if dim is None else tensor.shape[dim]
-    if name in ("any", "all"):
+    if name in ("any", "all", "count_nonzero"):
         total = reduce_of(tensor != 0)("sum", dim, None)
-        return total > 0 if name == "any" else total == count
+        return total > 0 if name == "any" else total == count if name == "all" else total
     if name == "sum":
         total = reduce_of(tensor)("sum", dim, None)
         return total.to(tensor.dtype) if tensor.is_floating_point() else total
@@ -55,6 +57,11 @@ def _reduce(name: str, tensor: Tensor, dim: int | None, given: dict[str, Any], r
         return NotImplemented
     if name == "mean":
         return (reduce_of(tensor)("sum", dim, None) / count).to(tensor.dtype)
+    if name in ("var", "std"):
+        # The mean's own gradient cancels.
+        centered = tensor - tensor.detach().mean(dim, keepdim=True)
+        variance = reduce_of(centered)("sum", dim, 2.0) / (count - 1)
+        return (variance if name == "var" else variance.sqrt()).to(tensor.dtype)
     order = given.get("p", given.get("ord"))
     is_matrix_norm = name == "linalg_norm" and dim is None and order not in (None, "fro")
     if is_matrix_norm or order == "nuc" or (order not in (None, "fro") and order <= 0):

@@ -5,6 +5,7 @@ and what it writes to them is written back.
 """
 
 import copy
+from collections.abc import Callable
 from functools import partial
 from typing import Any
 
@@ -13,6 +14,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.utils._pytree import tree_leaves, tree_map_only
 
+from lightning_rec._common.ranks import digest
 from lightning_rec._compat import torch as _torch
 from lightning_rec.strategies.weights import operators, reductions
 from lightning_rec.strategies.weights.collectives import NotOnAllRanks, reduce_shard
@@ -36,8 +38,23 @@ from lightning_rec.strategies.weights.indexing import embedding, embedding_bag, 
 from lightning_rec.strategies.weights.values import fingerprint
 from lightning_rec.strategies.weights.views import GatheredRows, GatheredView, call_on_gathered
 
-_ON_LOCAL = frozenset({"data_ptr", "untyped_storage", "record_stream", "new_tensor"})
+_ON_LOCAL = frozenset({"data_ptr", "untyped_storage", "record_stream", "new_tensor", "new", "is_shared"})
 _ON_LOCAL |= {f"new_{kind}" for kind in ("zeros", "ones", "empty", "full", "empty_strided")}
+
+
+_SIMPLE_FILLS = operators.RANDOM_FILLS - {"kaiming_uniform_"}
+
+
+def _normalize(input: Tensor, p: float = 2.0, dim: int = 1, eps: float = 1e-12, out: Tensor | None = None) -> Any:
+    is_constant = out is None and not needs_gradient(input)
+    return input / input.norm(p, dim, keepdim=True).clamp_min(eps) if is_constant else NotImplemented
+
+
+def _expand_as(tensor: Tensor, other: Tensor) -> Any:
+    return NotImplemented if isinstance(tensor, HeldTensor) else tensor.expand(other.shape)
+
+
+_BY_PARTS: dict[Any, Callable[..., Any]] = {F.normalize: _normalize, Tensor.expand_as: _expand_as}
 
 
 class TableTensor(HeldTensor):
@@ -49,7 +66,7 @@ class TableTensor(HeldTensor):
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Tensor:
         if id(self.held) not in memo:
-            memo[id(self.held)] = _snapshot(self.detach()), self.held
+            memo[id(self.held)] = self.detach().clone(), self.held
         result: Tensor = memo[id(self.held)][0].detach().requires_grad_(self.requires_grad and self.is_leaf)
         if isinstance(self, nn.Parameter) and not isinstance(result, TableTensor):
             return nn.Parameter(result, self.requires_grad)
@@ -64,6 +81,7 @@ class TableTensor(HeldTensor):
         )
 
     @classmethod
+    @torch.compiler.disable  # type: ignore[untyped-decorator]
     def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs, name = kwargs or {}, operators.name_of(func)
         if operators.describes(func) or func in (torch.autograd.backward, torch.autograd.grad, Tensor.backward):
@@ -71,16 +89,27 @@ class TableTensor(HeldTensor):
                 return func(*args, **kwargs)
         if any(getattr(kind, "makes_table_tensors", False) for kind in types):
             return NotImplemented
+        if private := [t for t in tree_leaves((args, kwargs)) if isinstance(t, cls) and t.held.whole is not None]:
+            for tensor in private:
+                if isinstance(tensor, cls):
+                    make_whole(tensor, name)
+            return func(*args, **kwargs)
         first = args[0] if args else kwargs.get("tensor", kwargs.get("input"))
         result: Any = NotImplemented
         if name.startswith("_foreach_"):
             return _for_each(name.removeprefix("_foreach_"), args, kwargs)
-        if func is F.embedding and isinstance(args[1], cls):
+        if _torch.in_transform():
+            pass
+        elif func in _BY_PARTS:
+            result = _BY_PARTS[func](*args, **kwargs)
+        elif name in _SIMPLE_FILLS and isinstance(first, cls) and not first.held.has_room(len(first)):
+            result = _fill_shard(func, first, args, kwargs)
+        elif func is F.embedding and isinstance(args[1], cls):
             result = embedding(*args, **kwargs)
         elif func is F.embedding_bag and isinstance(args[1], cls):
             result = embedding_bag(*args, **kwargs)
-        elif name == "clone" and isinstance(first, cls) and not needs_gradient(first):
-            result = _snapshot(first)
+        elif (name == "clone" or name in operators.CONVERSIONS) and isinstance(first, cls):
+            result = _copy(func, name, first, args, kwargs)
         elif operators.is_elementwise(name):
             result = elementwise(func, name, first, args, kwargs)
         elif isinstance(first, cls) and args:
@@ -93,9 +122,12 @@ class TableTensor(HeldTensor):
         if func in (torch.ops.aten.detach.default, torch.ops.aten.alias.default):
             return alias(args[0])
         name = func.overloadpacket.__name__
+        if name == "set_" and isinstance(args[0], cls) and isinstance(args[-1], Tensor):
+            _set_data(args[0], args[-1])
+            return args[0]
         if func.is_view or func.namespace == "c10d" or (func._schema.is_mutable and isinstance(args[0], cls)):
             raise NotImplementedError(
-                f"`{name}` cannot view or change a sharded table from C++. Give it a .clone()[:]."
+                f"`{name}` cannot view or change a sharded tensor from C++. Give it `tensor[:].clone()`."
             )
         return _on_gathered(func, name, args, kwargs or {})
 
@@ -116,17 +148,32 @@ def _on_gathered(func: Any, name: str, args: Any, kwargs: Any) -> Any:
     for _, gathered in views:
         gathered.refresh()
     whole = {key: gather(tensor, name) for key, tensor in tensors.items()}
-    copies = [(whole[key], GatheredRows(tensor.held, 0, whole[key])) for key, tensor in tensors.items()]
+    copies = [(whole[key], GatheredRows(tensor, 0, whole[key])) for key, tensor in tensors.items()]
     args, kwargs = tree_map_only(TableTensor, lambda tensor: whole[id(tensor)], (args, kwargs))
     result = call_on_gathered(func, args, kwargs, [*views, *copies])
     return first if changes_first and name != "__setitem__" else result
 
 
-def _snapshot(tensor: Any) -> Tensor:
-    """A copy. It stays sharded if all ranks make it, and is whole otherwise, since the others will move on."""
-    whole = collectives_of(tensor).rows_unless_all_ask(tensor.held) if tensor.held.owner else None
-    copied: Tensor = elementwise(Tensor.clone, "clone", tensor, (tensor,), {}) if whole is None else whole
-    return copied
+def _copy(func: Any, name: str, tensor: TableTensor, args: Any, kwargs: Any) -> Any:
+    """A copy of a table stays sharded if all ranks make it, and is whole otherwise, since the others will move on."""
+    result, held = elementwise(func, name, tensor, args, kwargs), tensor.held
+    is_new = isinstance(result, TableTensor) and result.held is not held and not any(map(torch.is_tensor, args[1:]))
+    if is_new and held.owner and held.has_room(len(tensor)) and not collectives_of(tensor).all_do(held, name):
+        make_whole(result, name)
+    return result
+
+
+def _fill_shard(func: Any, tensor: TableTensor, args: Any, kwargs: Any) -> Tensor:
+    """Random values for a tensor that is too large to gather. They depend on the plan."""
+    held = tensor.held
+    refuse_change_of_leaf(func, tensor)
+    collectives_of(tensor).before_write(held)
+    seed = digest(int(torch.randint(2**62, (), generator=None, device="cpu")), held.spread.own)
+    generator = torch.Generator(held.local.device).manual_seed(seed)
+    args, kwargs = tree_map_only(TableTensor, lambda sharded: sharded.local, (args, kwargs))
+    func(*args, **kwargs | {"generator": generator})
+    held.wrote(next(collectives_of(tensor).placements))
+    return tensor
 
 
 def _for_each(name: str, args: Any, kwargs: Any) -> Any:
@@ -140,7 +187,7 @@ def _special(func: Any, name: str, tensor: TableTensor, args: Any, kwargs: Any) 
         return _set_data(tensor, *args)
     if name in ("data", "detach"):
         return alias(tensor)
-    if name in _ON_LOCAL:
+    if name in _ON_LOCAL or (name == "type" and not args and not kwargs):
         return func(tensor.local, *args, **kwargs)
     if name == "__getitem__":
         return get_item(tensor, *args)

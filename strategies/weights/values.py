@@ -5,6 +5,7 @@ from collections.abc import Hashable
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any, ClassVar, Protocol
+from uuid import uuid4
 from weakref import WeakSet
 
 import torch
@@ -58,6 +59,8 @@ class Values:
     ) -> None:
         self.local, self.spread, self.table, self.most_bytes = local, spread, table, most_bytes
         self.owner, self._label = owner, label
+        self.whole: Tensor | None = None
+        """All of the matrix, once a copy has become this rank's own. ``local`` is then a view of it."""
         self.alive.add(self)
 
     @property
@@ -73,6 +76,9 @@ class Values:
             self._label = digest(self._label, edit)
         else:
             self.owner.wrote(edit)
+
+    def become_private(self, whole: Tensor) -> None:
+        self.whole, self.local, self._label = whole, whole[self.spread.own.slices], uuid4().int
 
     def disown(self) -> None:
         if self.owner is not None:

@@ -7,43 +7,51 @@ from torch import Tensor
 from torch.utils._pytree import tree_leaves, tree_map
 
 from lightning_rec._common.ranks import digest
+from lightning_rec._compat import torch as _torch
 from lightning_rec.strategies.weights.collectives import Collectives
+from lightning_rec.strategies.weights.held import HeldTensor, alias, collectives_of, is_private_write
 from lightning_rec.strategies.weights.operators import RANDOM_FILLS, describes, name_of
-from lightning_rec.strategies.weights.values import Values, fingerprint
+from lightning_rec.strategies.weights.values import fingerprint
 
 
 class GatheredRows:
     """A copy of a range of rows, at full width."""
 
-    def __init__(self, values: Values, first: int, rows: Tensor) -> None:
-        self._values, self._first, self._rows, self._key = values, first, rows.data, values.key
+    def __init__(self, tensor: HeldTensor, first: int, rows: Tensor) -> None:
+        self._tensor, self._values = alias(tensor), tensor.held
+        self._first, self._rows, self._key = first, rows.data, tensor.held.key
 
     def holds(self, tensor: object) -> bool:
         is_dense = isinstance(tensor, Tensor) and tensor.layout == torch.strided
         return is_dense and tensor.untyped_storage() is self._rows.untyped_storage()  # type: ignore[attr-defined]
 
     def refresh(self) -> None:
-        if self._key != (key := self._values.key):
+        if self._key != (key := self._values.key) or self._values.whole is not None:
             collectives = Collectives.of(self._values.spread.ranks)
             self._rows.copy_(collectives.rows(self._values, self._first, self._first + len(self._rows)))
             self._key = key
 
     def write_back(self, name: str) -> None:
-        values = self._values
-        # As under DDP, ranks may be seeded differently. Each then gives its own shard its random values.
-        if name not in RANDOM_FILLS:
-            Collectives.of(values.spread.ranks).require_same(values, digest(self._first, fingerprint(self._rows)))
-        write_rows(values, self._first, self._rows)
-        self._key = values.key
+        # As under DDP, ranks may be seeded differently. Each then gives its own shard of a table its random values.
+        write_rows(self._tensor, self._first, self._rows, may_differ=name in RANDOM_FILLS)
+        self._key = self._values.key
 
 
-def write_rows(values: Values, first: int, rows: Tensor) -> None:
+def write_rows(tensor: HeldTensor, first: int, rows: Tensor, may_differ: bool = False) -> None:
+    values, collectives = tensor.held, collectives_of(tensor)
+    written = 0 if may_differ and values.owner else digest(first, fingerprint(rows))
+    if is_private_write(tensor, written):
+        assert values.whole is not None
+        values.whole[first : first + len(rows)] = rows.detach()
+        return
+    if values.owner is not None:
+        collectives.require_same(values, written)
     shard = values.spread.own
     low, high = max(first, shard.first_row), min(first + len(rows), shard.first_row + shard.rows)
     if low < high:
         own = rows[low - first : high - first, shard.slices[1]]
         values.local[low - shard.first_row : high - shard.first_row] = own.detach()
-    values.wrote(digest(first, len(rows)))
+    values.wrote(written)
 
 
 class GatheredView(Tensor):
@@ -52,6 +60,7 @@ class GatheredView(Tensor):
     gathered: GatheredRows
 
     @classmethod
+    @torch.compiler.disable  # type: ignore[untyped-decorator]
     def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
         if not all(issubclass(cls, kind) for kind in types):
@@ -94,4 +103,5 @@ def call_on_gathered(func: Any, args: Any, kwargs: Any, copies: list[tuple[Tenso
                 leaf.gathered = gathered
             return leaf
 
-        return tree_map(as_view, result) if copies and isinstance(result, Tensor | tuple | list) else result
+        may_be_view = copies and isinstance(result, Tensor | tuple | list) and not _torch.in_transform()
+        return tree_map(as_view, result) if may_be_view else result

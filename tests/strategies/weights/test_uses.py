@@ -3,11 +3,14 @@
 import copy
 from unittest import mock
 
+import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
 from lightning.pytorch.callbacks import WeightAveraging
 from torch import nn
+from torch.nn.utils import parametrize
+from torchrec import EmbeddingBagCollection, EmbeddingBagConfig, KeyedJaggedTensor
 
 from lightning_rec.strategies.fused_optim.table_gradient import TableGradient
 from lightning_rec.strategies.weights.tensor import TableTensor
@@ -72,7 +75,40 @@ class Remembering(Towers):
         self.seen.append(self.view.sum(0))
 
 
-@pytest.mark.parametrize("model", [Tied, Penalized, Hooked, Functional, Replaced, Constrained, Remembering])
+class Edited(Towers):
+    """One rank reads what all ranks then change."""
+
+    def on_before_optimizer_step(self, optimizer):
+        grad = self.items.weight.grad
+        if self.global_rank == 0:
+            assert grad.norm() > 0
+        old = grad.data
+        grad.data = old * 3
+        grad.data.add_(old)
+
+    def on_train_batch_end(self, *args):
+        if self.global_rank == 0:
+            assert self.items.weight.norm() > 0
+        self.items.weight.data.clamp_(-1, 1)
+        self.items.weight.data[np.int64(3)].zero_()
+        self.users.weight.data[torch.tensor(9)].fill_(0.5)
+
+
+class Transformed(Towers):
+    def loss(self, users, items, labels):
+        slope = torch.func.grad(lambda shift: (self.items(items) + shift).tanh().sum())(torch.zeros(len(items), WIDTH))
+        return F.mse_loss(torch.vmap(self.forward)(users[:, None], items[:, None])[:, 0], labels) + slope.mean()
+
+
+class Parametrized(Towers):
+    def on_train_start(self):
+        parametrize.register_parametrization(self.items, "weight", nn.Tanh())
+
+
+@pytest.mark.parametrize(
+    "model",
+    [Tied, Penalized, Hooked, Functional, Replaced, Constrained, Remembering, Edited, Transformed, Parametrized],
+)
 @both
 def test_a_use_of_the_weight_trains_as_in_stock_lightning(world, sharding, model):
     fit_alike(model, world, sharding, accumulate_grad_batches=2, gradient_clip_val=0.5)
@@ -102,6 +138,59 @@ def test_a_table_can_be_perturbed_along_its_gradient(world, sharding):
             weight.data = kept
 
     fit_alike(Model, world, sharding)
+
+
+def test_a_table_that_no_optimizer_has_keeps_its_gradient_for_an_update_by_hand():
+    class Model(Manual):
+        def configure_optimizers(self):
+            return torch.optim.SGD([*self.users.parameters(), *self.head.parameters()], lr=0.05)
+
+        def find_gradients(self, *batch):
+            for _ in range(4):
+                self.manual_backward(self.loss(*batch))
+
+        def on_train_batch_end(self, outputs, batch, index):
+            if index == 4:
+                self.items.weight.data.sub_(0.1 * self.items.weight.grad)
+
+    fit_alike(Model)
+
+
+@both
+def test_what_a_failed_backward_pass_found_can_be_zeroed(world, sharding):
+    class Model(Manual):
+        def find_gradients(self, *batch):
+            failing = torch.ones(1, requires_grad=True) * 2
+            failing.register_hook(lambda grad: 1 / 0)
+            try:
+                (self.items(batch[1]) * failing).sum().backward()
+            except ZeroDivisionError:
+                self.optimizers().zero_grad()
+            self.manual_backward(self.loss(*batch))
+
+    fit_alike(Model, world, sharding)
+
+
+def test_a_collection_looks_up_the_module_that_replaced_one_of_its_own():
+    class Model(Towers):
+        def __init__(self):
+            super().__init__()
+            configs = [EmbeddingBagConfig(ROWS, WIDTH, name, feature_names=[name]) for name in "ab"]
+            self.bags = EmbeddingBagCollection(configs)
+
+        def on_train_start(self):
+            ones = torch.ones(ROWS, WIDTH)
+            self.bags.embedding_bags["a"] = nn.EmbeddingBag.from_pretrained(ones, mode="sum", include_last_offset=True)
+
+        def loss(self, users, items, labels):
+            ids = KeyedJaggedTensor(["a", "b"], torch.cat([users, items]), lengths=torch.ones(2 * len(users)).int())
+            return F.mse_loss(self(users, items) + self.bags(ids).values().sum(1), labels)
+
+    fit_alike(Model)
+
+
+def test_a_compiled_model_may_use_a_sharded_weight():
+    fit_alike(lambda: torch.compile(Tied(), backend="aot_eager"), 2, "row_wise")
 
 
 def test_a_hook_after_accumulation_sees_the_whole_gradient():
