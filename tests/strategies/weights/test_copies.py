@@ -29,7 +29,7 @@ def after_a_fit(use):
 
 def test_rows_that_a_rank_writes_to_its_copy_stay_its_own():
     def use(model):
-        weight, own = model.items.weight.detach(), share(2)[0][1]
+        weight, own = model.items.weight.detach(), next(iter(share(2)))[1]
         masked, counts, filled, summed = weight.clone(), torch.zeros_like(weight), weight * 1, torch.zeros_like(weight)
         masked[own] = 0
         counts[own] += 1
@@ -42,7 +42,7 @@ def test_rows_that_a_rank_writes_to_its_copy_stay_its_own():
 
 def test_one_rank_alone_tells_two_copies_apart():
     def use(model):
-        ones, twos = (torch.zeros_like(model.items.weight) for _ in range(2))
+        ones, twos = model.seen = tuple(torch.zeros_like(model.items.weight) for _ in range(2))
         ones[7:10], twos[7:10] = 1, 2
         return [ones.sum(), twos.sum()] if this_rank() == 0 else []
 
