@@ -106,7 +106,7 @@ class ShardedTable:
     def watch(self) -> bool:
         """Count any use of the parameter in `writes`, until `stop_watching`. False if a write could escape that."""
         if self.held is None and not watching.is_watched(self.parameter):
-            if type(self.parameter) is not nn.Parameter or self._has_aliases():
+            if type(self.parameter) is not nn.Parameter or not self._is_in_place() or self._has_aliases():
                 return False
             watching.watch(self.parameter, self._note_use)
         self._watchers += 1

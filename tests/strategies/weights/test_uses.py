@@ -223,6 +223,15 @@ def test_an_average_that_is_swapped_in_for_validation_leaves_the_training_as_it_
     fit_alike(Model, world, sharding, strategy, validate=True, max_epochs=2, use_distributed_sampler=False)
 
 
+@pytest.mark.parametrize(("world", "sharding"), [(1, "auto"), (2, "data_parallel"), (2, "table_wise")])
+def test_a_joined_lookup_reads_the_data_that_any_of_its_tables_was_given(world, sharding):
+    class Model(Towers):
+        def on_train_batch_start(self, batch, index):
+            self.items.weight.data = -self.items.weight.data
+
+    fit_alike(Model, world, sharding)
+
+
 def test_lightnings_weight_averaging_works_on_shards():
     fit_alike(Towers, 2, "column_wise", callbacks=lambda: [WeightAveraging()])
 
