@@ -267,8 +267,8 @@ class RecShardedStrategy(DDPStrategy):
         module, precision = self._module, self.precision_plugin
         # With its sync blocked, a manual step may run any number of backward passes on each rank.
         in_step = self._syncs_backward or module.automatic_optimization
-        if in_step and not module.automatic_optimization:
-            # DDP may sort its buckets here, which is a collective.
+        if in_step:
+            # DDP starts collectives from here on. A rank whose step has failed would leave them unmatched for good.
             self._rendezvous.meet("the start of backward")
         self.pre_backward(closure_loss)
         closure_loss = precision.pre_backward(closure_loss, module)
