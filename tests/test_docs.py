@@ -85,6 +85,12 @@ def test_an_example_script_learns(script, below, tmp_path, monkeypatch):
     assert trainer.callback_metrics["loss"] < below
 
 
+def test_the_example_of_whole_tables_runs_to_its_last_model(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    names = runpy.run_path(str(ROOT / "examples" / "whole_tables.py"), run_name="__main__")
+    assert names["model"].global_step == len(names["loader"])
+
+
 def test_the_split_optimizer_example_changes_the_groups_whose_rate_is_not_zero(tmp_path):
     def printed():
         argv, output = [str(ROOT / "examples" / "split_optimizer.py"), "--fused", "0.1", "--non-fused", "0"], StringIO()

@@ -77,7 +77,7 @@ class _Remembering(Tensor):
 class _MetaWeight(_Remembering, nn.Parameter):
     def __new__(cls, data: Tensor | None = None, requires_grad: bool = True, **attributes: Any) -> Any:
         """Loaders make the real parameter by calling the class of the one on meta, with its attributes."""
-        return nn.Parameter(data, requires_grad)
+        return nn.Parameter(torch.empty(0) if data is None else data, requires_grad)
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Tensor:
         copy = nn.Parameter(torch.empty(self.shape, dtype=self.dtype, device="meta"), self.requires_grad)

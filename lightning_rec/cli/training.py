@@ -9,8 +9,7 @@ from lightning.pytorch.cli import ArgsType, LightningArgumentParser, LightningCL
 from lightning.pytorch.loggers import CSVLogger
 from typing_extensions import override
 
-from lightning_rec.cli.settings import last_checkpoint, require_usable
-from lightning_rec.cli.settings import saved_settings as saved_settings
+from lightning_rec.cli.settings import last_checkpoint, require_usable, saved_settings
 from lightning_rec.cli.stopping import default_stopping
 from lightning_rec.data import DataError, TabularData
 from lightning_rec.data.hooks import DataHooks

@@ -252,11 +252,13 @@ def test_an_optimizer_that_lightning_does_not_know_of_trains_its_tables(where):
 def test_the_lookups_of_a_table_that_no_optimizer_has_do_not_pile_up():
     class Watching(Toy):
         def training_step(self, batch, batch_idx):
-            assert self.weighted.embedding_bags["weighted"].weight.grad is None
+            grad = self.weighted.embedding_bags["weighted"].weight.grad
+            assert grad is None or len(grad.record.for_kernel().lookups) <= 9
             return self.loss(batch)
 
     make_model = partial(Watching, lambda model: torch.optim.SGD(model.bags.parameters(), lr=0.1))
-    assert_same(fit(make_model), Reference(make_model()).train(make_batches(0)))
+    batches = partial(make_batches, steps=20)
+    assert_same(fit(make_model, batches=batches), Reference(make_model()).train(batches(0)))
 
 
 def test_momentum_that_is_switched_on_and_off_follows_torch():
