@@ -2,7 +2,6 @@
 
 All three do the same work: sparse gradients and Adagrad, which leaves the other rows alone.
 
-
 python benchmarks/plain_modules.py [--device cuda]
 """
 
