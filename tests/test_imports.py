@@ -106,3 +106,19 @@ print("updates on our kernel:", update.call_count)
 
 def test_plain_embeddings_train_on_our_kernel_with_callbacks_where_torchrec_and_fbgemm_cannot_be_imported(tmp_path):
     assert "updates on our kernel: 5" in run(WITHOUT_TORCHREC, tmp_path)
+
+
+THE_COMMAND = """
+import contextlib, logging, os, sys
+from lightning_rec.cli import main
+
+os.dup2(1, 2)
+with contextlib.suppress(SystemExit):
+    main()
+sys.stdout.flush()
+logging.getLogger("lightning.pytorch").info("a marked line")
+"""
+
+
+def test_the_command_prints_each_of_lightnings_lines_once(tmp_path):
+    assert [line for line in run(THE_COMMAND, tmp_path, "export", "--help") if "marked" in line] == ["a marked line"]

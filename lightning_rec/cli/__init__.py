@@ -32,6 +32,8 @@ def _load_torchrec() -> None:
     """The reference ranker is built on it."""
     from lightning_rec._compat.environment import require_matched_set
 
+    # Importing FBGEMM gives the root logger a handler. If Lightning came after that, it would print each line twice.
+    import_module("lightning")
     try:
         require_matched_set()
     except ImportError as error:
