@@ -42,10 +42,6 @@ class Ranks:
     group: dist.ProcessGroup | None = None
     """Carries tensors. None stands for the default group."""
 
-    @classmethod
-    def of_default_group(cls, device: torch.device) -> "Ranks":
-        return cls(device, dist.get_rank(), dist.get_world_size()) if dist.is_initialized() else cls(device)
-
     def sum(self, tensor: torch.Tensor) -> torch.Tensor:
         """Add up the ranks' tensors, in place."""
         if self.size > 1 and tensor.numel():

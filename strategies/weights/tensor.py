@@ -91,7 +91,7 @@ class TableTensor(HeldTensor):
             return NotImplemented
         if private := [t for t in tree_leaves((args, kwargs)) if isinstance(t, cls) and t.held.whole is not None]:
             for tensor in private:
-                if isinstance(tensor, cls):
+                if isinstance(tensor, cls):  # One that is given twice is plain by its second turn.
                     make_whole(tensor, name)
             return func(*args, **kwargs)
         first = args[0] if args else kwargs.get("tensor", kwargs.get("input"))
