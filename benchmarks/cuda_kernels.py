@@ -206,7 +206,7 @@ def sweep_rows(widths: list[int], bandwidth: float) -> Iterator[dict[str, object
         table = make_layout(1, 2**29 // width, width).tables[0]
         state = torch.rand_like(table.weight), torch.rand_like(table.weight)
         stamps = (torch.rand(len(table.weight), device=DEVICE) < 0.1).int() * (now - 1)
-        decays, row = torch.ones(1, 2, dtype=torch.float64, device=DEVICE), {"width": width}
+        decays, row = torch.ones(1, 2, dtype=torch.float64), {"width": width}
         for name, (coefficients, reach) in cases.items():
             swept = 1.0 if reach == NO_HORIZON else 0.1
             size = stamps.nbytes + 2 * table.weight.nbytes * (3 * swept + (coefficients.shrink != 1) * (1 - swept))

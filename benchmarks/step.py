@@ -22,7 +22,7 @@ from workloads import ADAGRAD, WORKLOADS, Repeated, Trained, Workload, fit
 
 from lightning_rec._common.sharded import SpreadTensor
 from lightning_rec.strategies import RecShardedStrategy
-from lightning_rec.tbe import ops
+from lightning_rec.tbe import host
 
 # isort: split
 import fbgemm_gpu
@@ -48,7 +48,7 @@ def lightning(workload: Workload, batches: Repeated, clock: Clock, sparse: bool)
 
 def ours(workload: Workload, batches: Repeated, clock: Clock, pipeline: bool) -> State:
     if clock.device == "cpu":
-        ops.forward, ops.update = clock.timed("lookup", ops.forward), clock.timed("update", ops.update)
+        host.forward, host.update = clock.timed("lookup", host.forward), clock.timed("update", host.update)
     model = workload.model()
     fit(Trained(model), batches, RecShardedStrategy(pipeline=pipeline, use_experimental_tbe=True), clock)
     return model.state_dict()

@@ -186,7 +186,7 @@ class BaselineComparison(Callback):
 
     @property
     def _compiling(self) -> bool:
-        return self._compiler is not None and not self._compiler._eager_batches_left
+        return self._compiler is not None and not self._compiler.eager_batches_left
 
     @property
     def _awaits_compiled_steps(self) -> bool:
@@ -195,7 +195,7 @@ class BaselineComparison(Callback):
 
     def _may_compare_soon(self) -> bool:
         # The pipeline holds the present batch and the next.
-        near_compiling = self._compiler is not None and self._compiler._eager_batches_left <= 2
+        near_compiling = self._compiler is not None and self._compiler.eager_batches_left <= 2
         return len(self._results) < self._steps or near_compiling
 
     def _training_step(self, run: Callable[..., Any], *args: Any) -> Any:

@@ -80,7 +80,7 @@ class CompileModel(Callback):
         self._installed = ExitStack()
 
     @property
-    def _eager_batches_left(self) -> int:
+    def eager_batches_left(self) -> int:
         """Including the present one, if a batch is running."""
         return max(self._compile_on_step - self._batches, 0)
 
@@ -91,7 +91,7 @@ class CompileModel(Callback):
 
         def step(strategy_step: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
             nonlocal compiled_step
-            if self._eager_batches_left:
+            if self.eager_batches_left:
                 return strategy_step(*args, **kwargs)
             compiled_step = compiled_step or self._compile(pl_module)
             with replaced([(pl_module, "training_step", compiled_step)]):
@@ -116,7 +116,7 @@ class CompileModel(Callback):
     def on_train_batch_end(self, trainer: Trainer, pl_module: LightningModule, *args: Any, **kwargs: Any) -> None:
         if self._batches == self._compile_on_step and self._post_compile_fn is not None:
             self._post_compile_fn(pl_module)
-        if not self._eager_batches_left:
+        if not self.eager_batches_left:
             self._compilation.end_step()
         self._batches += 1
 
@@ -137,6 +137,7 @@ class CompileModel(Callback):
         swaps = list(replacements(model, self._hoist_lookups, logs))
 
         def training_step(*args: Any, **kwargs: Any) -> Any:
+            logs.start_step()
             for _, leaf in leaves(args[0]):
                 if is_a(leaf, "KeyedJaggedTensor"):
                     mark_jagged(leaf)

@@ -15,6 +15,7 @@ from lightning_rec._compat.namespaces import Callback
 from lightning_rec.callbacks._compile.compilation import Compilation, resolve_backend, with_own_cache
 from lightning_rec.callbacks._compile.dense_updates import Bucket, next_buckets, update, why_eager
 from lightning_rec.optim.split import parts_of
+from lightning_rec.strategies.fused_optim.updates import after_closure
 from lightning_rec.strategies.lookup.modules import attachment_of
 
 
@@ -92,7 +93,7 @@ class _CompiledStep:
         self._hidden: list[tuple[Tensor, Tensor]] = []
 
     def before(self, optimizer: Optimizer, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        return _after_closure(lambda: self._update(optimizer), args, kwargs)
+        return after_closure(lambda: self._update(optimizer), args, kwargs)
 
     def after(self, optimizer: Optimizer, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
         for weight, grad in self._hidden:
@@ -108,17 +109,3 @@ class _CompiledStep:
         self._hidden = [pair for bucket in buckets for pair in zip(bucket.weights, bucket.grads, strict=True)]
         for weight, _ in self._hidden:
             weight.grad = None
-
-
-def _after_closure(action: Callable[[], None], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-    """The result for a step pre-hook that wants ``action`` to run once the gradients are there."""
-    closure = args[1] if len(args) > 1 else kwargs.get("closure")
-    if closure is None:
-        return action()
-
-    def both() -> Any:
-        loss = closure()
-        action()
-        return loss
-
-    return args[:1], {**kwargs, "closure": both}

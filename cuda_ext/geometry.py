@@ -12,10 +12,11 @@ from typing import NamedTuple
 
 import torch
 
+from lightning_rec._common.descriptors import ROW_WISE_ADAGRAD, STATES
 from lightning_rec.cuda_ext.compiler import Program
 
 THREADS = 256
-KEYS_PER_BLOCK = 4 * THREADS
+KEYS_PER_BLOCK = ELEMENTS_PER_BLOCK = 4 * THREADS
 MAX_IDS = 2**31 - 2**16
 """Kernels count a call's ids and bags in 32 bits, with room for the last block to overshoot."""
 
@@ -23,9 +24,6 @@ _STORED = {torch.float32: "fp32", torch.float16: "fp16", torch.bfloat16: "bf16"}
 _KEYS = {torch.int32: "int", torch.int64: "i64"}
 _WARP = 32
 _MAX_ELEMENTS_PER_LANE = 8
-STATES = (0, 1, 1, 1, 2, 3, 1, 2)
-"""How many state tensors each rule of row_update.h has."""
-ROW_WISE_ADAGRAD = 3
 
 
 class Task(IntEnum):
@@ -74,11 +72,17 @@ def ceil_div(a: int, b: int) -> int:
     return -(-a // b)
 
 
+def check_count(count: int) -> None:
+    if count > MAX_IDS:
+        raise ValueError(
+            f"One call of the CUDA kernels takes at most {MAX_IDS} ids and as many bags, but got {count}. "
+            "Use smaller batches, or accumulate fewer of them."
+        )
+
+
 @cache
 def row_shape(dtype: torch.dtype, width: int, alignment: int, activation_alignment: int) -> RowShape:
     """The widest accesses that the width allows, and the alignments (in bytes) of tables and activations."""
-    if dtype not in _STORED:
-        raise TypeError(f"A table is {dtype}, but the CUDA kernels take float32, float16 or bfloat16.")
     vector = gcd(width, gcd(alignment, 16) // dtype.itemsize)
     vectors = width // vector
     lanes = min(_WARP, 1 << (vectors - 1).bit_length())
@@ -119,7 +123,12 @@ def _step_macros(shape: RowShape, rule: int, task: Task) -> dict[str, int]:
     states = 0 if rule == ROW_WISE_ADAGRAD else STATES[rule]
     rows = 1 if (shape.heavy and states) or states > 2 else 2
     blocks = 4 if not shape.heavy else 2 if states > 2 else 3
-    return {"rule": rule, "task": int(task), "rows": rows, "blocks": blocks}
+    return {"rule": int(rule), "task": int(task), "rows": rows, "blocks": blocks}
+
+
+@cache
+def dense_program(rule: int) -> Program:
+    return Program.of("dense.cu", threads=THREADS, rule=int(rule), items=ELEMENTS_PER_BLOCK // THREADS)
 
 
 @cache

@@ -2,98 +2,63 @@
 
 import struct
 from collections import defaultdict
+from collections.abc import Sequence
 from functools import lru_cache
-from itertools import accumulate
 from math import gcd
 
+import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 
+from lightning_rec._common import devices
+from lightning_rec._common.descriptors import Inputs, Sources, Tables, columns_read
 from lightning_rec.cuda_ext import driver
-from lightning_rec.cuda_ext.geometry import (
-    THREADS,
-    RowShape,
-    Task,
-    ceil_div,
-    keys_program,
-    row_shape,
-    update_program,
-)
-from lightning_rec.cuda_ext.inputs import address
-from lightning_rec.cuda_ext.sorting import Span, sort, spans
-from lightning_rec.cuda_ext.steps import TABLE, Steps
+from lightning_rec.cuda_ext.geometry import THREADS, RowShape, Task, ceil_div, keys_program, row_shape, update_program
+from lightning_rec.cuda_ext.sorting import first_keys_of, sort, spans
+from lightning_rec.cuda_ext.tables import OfWidth, of_width, tasks_of
 
-_SOURCE = struct.Struct("qII")
-_KEY_RANGE = struct.Struct("2q")
+EarlierSort = tuple[Sequence[Tensor], tuple[int, ...]]
+"""A `sort` of the same lookups, and each table's first key in it. It may have covered more tables, in any order."""
+
+_SOURCE = np.dtype([("gradient", np.int64), ("first_unit", np.uint32), ("stride", np.uint32)])
 _PARTS_OF_A_NORM = 32
 
 
 def update(
-    tables: list[Tensor],
-    states: list[Tensor],
+    tables: Tables,
     rule: int,
-    coefficients: list[float],
-    noise: list[int],
-    scales: Tensor | None,
-    sources: list[int],
-    ids: list[Tensor],
-    offsets: list[Tensor],
-    weights: list[Tensor | None],
-    grads: list[Tensor],
+    scalars: Tensor,
     status: Tensor,
-    keys: Tensor | None = None,
-    values: Tensor | None = None,
-    origins: Tensor | None = None,
-    first_keys: list[int] | None = None,
-    *,
-    idle: list[Tensor] | None = None,
-    clocks: list[int] | None = None,
+    sources: Sources,
+    inputs: Sequence[Inputs],
+    earlier: EarlierSort | None = None,
 ) -> None:
-    """The op ``tbe_update``."""
-    if not ids:
-        return
-    sums = _RowSums(tables, sources, ids, offsets, weights, grads, keys, values, origins, first_keys)
-    steps, device = Steps(tables, states, rule, coefficients, noise, idle, clocks, scales), sums.device
-    gate = address(status, "status", torch.int64, device, 3)
-    for width, members in sums.by_width.items():
-        descriptors, alignment = steps.describe((index, sums.first_keys[index]) for index in members)
-        shape = row_shape(tables[0].dtype, width, alignment, sums.alignment[width])
-        tasks, squares = steps.tasks(shape), None
+    sums = _RowSums(tables, sources, inputs, earlier)
+    for group in sums.groups(rule):
+        shape = row_shape(tables.dtype, group.width, group.alignment, sums.alignment[group.width])
+        tasks, squares = tasks_of(rule, shape), None
         if len(tasks) > 1:
-            squares = torch.empty(sums.count, shape.slices + 1, dtype=torch.float64, device=device)
-        sums.run(shape, descriptors, rule, tasks, gate, squares, marks=idle is not None)
+            squares = torch.empty(sums.count, shape.slices + 1, dtype=torch.float64, device=sums.device)
+        sums.run(shape, group, rule, tasks, (status.data_ptr(), scalars.data_ptr()), squares, group.has_stamps)
 
 
 def squared_norms(
-    tables: list[Tensor],
-    sources: list[int],
-    ids: list[Tensor],
-    offsets: list[Tensor],
-    weights: list[Tensor | None],
-    grads: list[Tensor],
-    keys: Tensor | None = None,
-    values: Tensor | None = None,
-    origins: Tensor | None = None,
-    first_keys: list[int] | None = None,
+    tables: Tables, sources: Sources, inputs: Sequence[Inputs], earlier: EarlierSort | None = None
 ) -> Tensor:
-    """The op ``tbe_squared_norms``."""
-    device = tables[0].device
-    if not ids:
-        return torch.zeros(len(tables), dtype=torch.float64, device=device)
-    sums = _RowSums(tables, sources, ids, offsets, weights, grads, keys, values, origins, first_keys)
-    ranges = [_KEY_RANGE.pack(*key_range) for key_range in zip(sums.first_keys, sums.rows, strict=True)]
-    shapes = [row_shape(torch.float32, width, 16, sums.alignment[width]) for width in sums.by_width]
+    sums = _RowSums(tables, sources, inputs, earlier)
+    device, groups, count = sums.device, sums.groups(0), len(tables.records)
+    shapes = [row_shape(torch.float32, group.width, 16, sums.alignment[group.width]) for group in groups]
     slices = max((shape.slices for shape in shapes), default=1)
     squares = torch.zeros(sums.count, slices, dtype=torch.float64, device=device)
-    for shape in shapes:
-        descriptors = [ranges[index].ljust(TABLE.size, b"\0") for index in sums.by_width[shape.width]]
-        sums.run(shape, descriptors, 0, (Task.MEASURE_NORM,), 0, squares)
-    totals = torch.empty(len(tables), _PARTS_OF_A_NORM, dtype=torch.float64, device=device)
-    buffers = (driver.constant(device, b"".join(ranges)), sums.keys, squares, totals)
+    for shape, group in zip(shapes, groups, strict=True):
+        sums.run(shape, group, 0, (Task.MEASURE_NORM,), (0, 0), squares)
+    totals = torch.empty(count, _PARTS_OF_A_NORM, dtype=torch.float64, device=device)
+    buffers = (devices.constant(_key_ranges(tables, sums.first_keys), device), sums.keys, squares, totals)
     driver.launch(
         device,
         keys_program(sums.keys.dtype),
-        {"total_squares": (len(tables), _PARTS_OF_A_NORM)},
+        {"total_squares": (count, _PARTS_OF_A_NORM)},
         *(buffer.data_ptr() for buffer in buffers),
         *(sums.count, slices),
     )
@@ -103,85 +68,76 @@ def squared_norms(
 class _RowSums:
     """The sorted ids of some lookups and the places of their gradients."""
 
-    def __init__(
-        self,
-        tables: list[Tensor],
-        sources: list[int],
-        ids: list[Tensor],
-        offsets: list[Tensor],
-        weights: list[Tensor | None],
-        grads: list[Tensor],
-        keys: Tensor | None,
-        values: Tensor | None,
-        origins: Tensor | None,
-        first_keys: list[int] | None,
-    ) -> None:
-        self.device = tables[0].device
-        self.rows, widths = zip(*(table.shape for table in tables), strict=True)
-        if keys is None or values is None or origins is None or first_keys is None:
-            keys, values, origins = sort(list(self.rows), sources, ids, offsets, weights)
-            first_keys = list(accumulate(self.rows[:-1], initial=0))
-        self.keys, self.values, self.origins, self.first_keys = keys, values, origins, first_keys
-        self.count = keys.numel()
+    def __init__(self, tables: Tables, sources: Sources, inputs: Sequence[Inputs], earlier: EarlierSort | None) -> None:
+        self._tables, self.device = tables, inputs[0].ids.device
+        tensors, self.first_keys = earlier or (sort(tables, sources, inputs), first_keys_of(tables))
+        self.keys, self._values, self._origins = tensors
+        self.count = self.keys.numel()
+        self.alignment: dict[int, int] = {}
+        """Of each width's gradients, in bytes."""
+        widths, strips, parts = columns_read(tables, sources), _strips(tables, sources), []
+        for span in spans(sources, inputs):
+            own, (features, offsets, alignments) = inputs[span.lookup], strips[span.lookup]
+            rows = span.batch if span.pooled else own.ids.numel()
+            start, stride = own.gradient(rows, widths[span.lookup], self.device)
+            part = np.empty(len(features), _SOURCE)
+            part["gradient"], part["stride"] = start + offsets, stride
+            part["first_unit"] = span.first_unit + features * (span.batch * span.pooled)
+            parts.append(part.tobytes())
+            for width, alignment in alignments.items():
+                self.alignment[width] = gcd(self.alignment.get(width, 16), alignment, start, 4 * stride)
+        # The allocator tends to give a gradient the same address at each step.
+        self._sources = devices.constant(b"".join(parts), self.device)
 
-        gradients = []
-        for span in spans(sources, ids, offsets):
-            grad = grads[span.lookup]
-            height, stride = span.batch if span.pooled else ids[span.lookup].numel(), grad.shape[1]
-            gradients.append((span, address(grad, "gradient", torch.float32, self.device, height * stride), stride))
-        self.sources, self.alignment = _describe(widths, tuple(gradients))
-
-        self.by_width: dict[int, list[int]] = defaultdict(list)
-        for index in sorted(range(len(tables)), key=first_keys.__getitem__):
-            if self.rows[index] and widths[index] in self.alignment:
-                self.by_width[widths[index]].append(index)
+    def groups(self, rule: int) -> list[OfWidth]:
+        return [group for group in of_width(self._tables, rule, self.first_keys) if group.width in self.alignment]
 
     def run(
         self,
         shape: RowShape,
-        tables: list[bytes],
+        group: OfWidth,
         rule: int,
         tasks: tuple[Task, ...],
-        status: int,
+        step: tuple[int, int],
         squares: Tensor | None = None,
         marks: bool = False,
     ) -> None:
-        """Sum the gradient of each row of some tables of one width, and do each task with it in turn."""
-        descriptors = driver.upload(self.device, b"".join(tables) + self.sources)
+        """Sum each row's gradient, and do each task with it in turn. ``step`` locates the status and the scalars."""
+        descriptors = devices.constant(group.described, self.device)
         for task in tasks:
             program, chunk = update_program(shape, self.keys.dtype, rule, task)
             chunks = ceil_div(self.count, chunk)
             partials = torch.empty(2 * chunks, shape.width, dtype=torch.float32, device=self.device)
+            buffers = descriptors, self._sources, self.keys, self._values, self._origins
             fields = (
-                descriptors.data_ptr(),
-                descriptors.data_ptr() + len(tables) * TABLE.size,
-                *(self.keys.data_ptr(), self.values.data_ptr(), self.origins.data_ptr()),
-                status,
+                *map(Tensor.data_ptr, buffers),
+                *step,
                 partials.data_ptr(),
                 0 if squares is None else squares.data_ptr(),
-                *(
-                    len(tables),
-                    len(self.sources) // _SOURCE.size,
-                    self.count,
-                    0 if squares is None else squares.shape[1],
-                ),
+                *(group.tables, self._sources.numel() // _SOURCE.itemsize, self.count),
+                0 if squares is None else squares.shape[1],
             )
             grid = ceil_div(chunks, shape.groups), shape.slices
             first = {"mark_rows": (ceil_div(self.count, THREADS), 1)} if marks and task is Task.STEP else {}
             driver.launch(self.device, program, {**first, "sum_chunks": grid, "join_chunks": grid}, *fields)
 
 
-@lru_cache(maxsize=256)
-def _describe(widths: tuple[int, ...], gradients: tuple[tuple[Span, int, int], ...]) -> tuple[bytes, dict[int, int]]:
-    """The Sources of update.cu, and the alignment of each width's gradients."""
-    sources, alignment = [], dict[int, int]()
-    for span, start, stride in gradients:
-        for index, (_, table, _, column) in enumerate(span.features):
-            if table < 0:
-                continue
-            width, first = widths[table], start + 4 * column
-            if column + width > stride:
-                raise ValueError(f"Expected {column + width} or more columns of gradient, but got {stride}.")
-            alignment[width] = gcd(alignment.get(width, 16), first, 4 * stride)
-            sources.append(_SOURCE.pack(first, span.first_unit + index * span.batch * span.pooled, stride))
-    return b"".join(sources), alignment
+@lru_cache(maxsize=512)
+def _strips(tables: Tables, sources: Sources) -> list[tuple[NDArray[np.int64], NDArray[np.int64], dict[int, int]]]:
+    """For each lookup: the features that take a gradient, its offsets in a row, and their alignment by width."""
+    strips = []
+    for features in sources.lookups:
+        taken = {index: source for index, source in enumerate(features) if source.table >= 0}
+        alignments: dict[int, int] = defaultdict(lambda: 16)
+        for _, table, _, column in taken.values():
+            alignments[tables.records[table].width] = gcd(alignments[tables.records[table].width], 4 * column)
+        offsets = np.array([4 * source.column for source in taken.values()], np.int64)
+        strips.append((np.array(list(taken), np.int64), offsets, dict(alignments)))
+    return strips
+
+
+@lru_cache(maxsize=512)
+def _key_ranges(tables: Tables, first_keys: tuple[int, ...]) -> bytes:
+    return b"".join(
+        struct.pack("2q", key, record.rows) for key, record in zip(first_keys, tables.records, strict=False)
+    )

@@ -1,77 +1,67 @@
 """Brings the ids of equal rows together, which needs no gradient and so can run ahead of it. See keys.cuh."""
 
 import struct
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from functools import lru_cache
-from itertools import accumulate, groupby
+from itertools import accumulate
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
+from lightning_rec._common import devices
+from lightning_rec._common.descriptors import UNPOOLED, Inputs, Sources, Tables
 from lightning_rec.cuda_ext import driver
-from lightning_rec.cuda_ext.geometry import KEYS_PER_BLOCK, ceil_div, keys_program, sort_passes
-from lightning_rec.cuda_ext.inputs import batch_size, check_count, lookup_addresses
-
-_MEAN, _UNPOOLED = 1, 2
-
-
-class Source(NamedTuple):
-    """One feature of the ops' ``sources``."""
-
-    lookup: int
-    table: int
-    pooling: int
-    column: int
+from lightning_rec.cuda_ext.geometry import KEYS_PER_BLOCK, ceil_div, check_count, keys_program, sort_passes
 
 
 class Span(NamedTuple):
     """A lookup that has ids, and where its units start."""
 
     lookup: int
-    features: tuple[Source, ...]
+    pooled: bool
     batch: int
     first_unit: int
 
-    @property
-    def pooled(self) -> bool:
-        return self.features[0].pooling != _UNPOOLED
 
-
-def spans(sources: list[int], ids: list[Tensor], offsets: list[Tensor]) -> Iterator[Span]:
+def spans(sources: Sources, inputs: Sequence[Inputs]) -> Iterator[Span]:
     first_unit = 0
-    for lookup, features in _by_lookup(tuple(sources)):
-        span = Span(lookup, features, batch_size(offsets[lookup], len(features)), first_unit)
-        if span.batch and ids[lookup].numel():
-            first_unit += span.batch * len(features) if span.pooled else ids[lookup].numel()
+    for lookup, (features, own) in enumerate(zip(sources.lookups, inputs, strict=True)):
+        span = Span(lookup, features[0].pooling != UNPOOLED, own.batch(len(features)), first_unit)
+        if span.batch and own.ids.numel():
+            first_unit += span.batch * len(features) if span.pooled else own.ids.numel()
             check_count(first_unit)
             yield span
 
 
-def sort(
-    rows: list[int], sources: list[int], ids: list[Tensor], offsets: list[Tensor], weights: list[Tensor | None]
-) -> tuple[Tensor, Tensor, Tensor]:
-    """The op ``tbe_sort``: the sorted keys, their values, and the origins, if any are needed."""
-    device, no_key = ids[0].device, sum(rows)
-    lookups = list(spans(sources, ids, offsets))
-    *starts, count = accumulate((ids[span.lookup].numel() for span in lookups), initial=0)
+@lru_cache(maxsize=512)
+def first_keys_of(tables: Tables) -> tuple[int, ...]:
+    """Of each table, and then the key of ids that are left out."""
+    return tuple(accumulate((record.rows for record in tables.records), initial=0))
+
+
+def sort(tables: Tables, sources: Sources, inputs: Sequence[Inputs]) -> tuple[Tensor, Tensor, Tensor]:
+    """The sorted keys, their values, and the origins, if any are needed."""
+    device, no_key = inputs[0].ids.device, first_keys_of(tables)[-1]
+    lookups, described = list(spans(sources, inputs)), _describe(tables, sources)
+    *starts, count = accumulate((inputs[span.lookup].ids.numel() for span in lookups), initial=0)
     check_count(count)
     keys = torch.empty(count, dtype=torch.int32 if no_key < 2**31 else torch.int64, device=device)
     values = torch.empty(count, dtype=torch.int32, device=device)
-    has_factors = _MEAN in sources[2::4] or any(each is not None for each in weights)
+    has_factors = sources.has_means or any(own.weights is not None for own in inputs)
     origins = torch.empty(count if has_factors else 0, dtype=torch.int64, device=device)
-    for (lookup, features, batch, first_unit), start in zip(lookups, starts, strict=True):
-        id_count, bag_count = ids[lookup].numel(), batch * len(features)
+    for (lookup, _, batch, first_unit), start in zip(lookups, starts, strict=True):
+        id_count, bag_count = inputs[lookup].ids.numel(), batch * len(sources.lookups[lookup])
         check_count(bag_count)
-        descriptors = driver.constant(device, _describe(tuple(rows), features))
+        descriptors = devices.constant(described[lookup], device)
         driver.launch(
             device,
             keys_program(keys.dtype),
             {"make_keys": (ceil_div(id_count, KEYS_PER_BLOCK), 1)},
             descriptors.data_ptr(),
-            *lookup_addresses(ids[lookup], offsets[lookup], weights[lookup], device),
+            *inputs[lookup].addresses(device),
             *(keys.data_ptr(), values.data_ptr(), origins.data_ptr() if has_factors else 0),
-            *(batch, bag_count, id_count, max(1, id_count // bag_count), start, first_unit, no_key),
+            *(batch, bag_count, id_count, start, first_unit, no_key),
         )
     return *sort_pairs(keys, values, max(1, no_key.bit_length())), origins
 
@@ -93,16 +83,13 @@ def sort_pairs(keys: Tensor, values: Tensor, bits: int) -> tuple[Tensor, Tensor]
     return source
 
 
-@lru_cache(maxsize=256)
-def _by_lookup(sources: tuple[int, ...]) -> list[tuple[int, tuple[Source, ...]]]:
-    features = (Source(*sources[start : start + 4]) for start in range(0, len(sources), 4))
-    return [(lookup, tuple(group)) for lookup, group in groupby(features, key=lambda source: source.lookup)]
-
-
-@lru_cache(maxsize=256)
-def _describe(rows: tuple[int, ...], features: tuple[Source, ...]) -> bytes:
-    first_keys = list(accumulate(rows, initial=0))
-    return b"".join(
-        struct.pack("3q", first_keys[table], rows[table] if table >= 0 else 0, pooling)
-        for _, table, pooling, _ in features
-    )
+@lru_cache(maxsize=512)
+def _describe(tables: Tables, sources: Sources) -> list[bytes]:
+    first_keys = first_keys_of(tables)
+    return [
+        b"".join(
+            struct.pack("3q", first_keys[table], tables.records[table].rows if table >= 0 else 0, pooling)
+            for _, table, pooling, _ in features
+        )
+        for features in sources.lookups
+    ]

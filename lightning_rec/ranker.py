@@ -33,6 +33,7 @@ _ROWS_FOR_DEEP, _ROWS_PER_ID_FOR_DEEP, _LEAST_DEPTH = 50_000, 60, 0.03
 _DEEP_EPS, _NUMBERS_EPS = 0.01, 0.1
 # Terms for each value of a count would add noise to its curve. Scaled down, they take many more rows to learn.
 _COUNT_TERM_SCALE = 0.1
+_STEPS_BETWEEN_READS = 50
 
 
 def _table_rate(tables: int, rows: int) -> float:
@@ -174,9 +175,16 @@ class Ranker(LightningModule):
             weights = weights.unsqueeze(1)
         # A plain mean, even with weights, since only that is the same on any number of ranks.
         loss = binary_cross_entropy_with_logits(self(dense, sparse), labels, weights)
-        self.log("train_loss", loss, prog_bar=True, batch_size=len(labels))
+        # For the progress bar, Lightning would wait for a GPU at every step.
+        self.log("train_loss", loss, prog_bar=not loss.is_cuda, batch_size=len(labels))
         # With the sum over the labels, each learns as fast as it would alone.
         return loss if labels.dim() == 1 else loss * labels.shape[1]
+
+    @override
+    def on_train_batch_end(self, outputs: Any, batch: Any, batch_idx: int) -> None:
+        is_due = self.device.type == "cuda" and batch_idx % _STEPS_BETWEEN_READS == 0
+        if is_due and (loss := self.trainer.callback_metrics.get("train_loss")) is not None:
+            self.trainer.progress_bar_metrics["train_loss"] = float(loss)
 
     @override
     def validation_step(self, batch: Batch | WeightedBatch, batch_idx: int) -> None:

@@ -17,6 +17,7 @@ from torch.nn.parallel import DistributedDataParallel
 from torch.optim import Optimizer
 from typing_extensions import override
 
+from lightning_rec._common import profiling
 from lightning_rec._common.ranks import Ranks, own_groups
 from lightning_rec._common.rendezvous import Rendezvous
 from lightning_rec._common.sharded import SpreadTensor
@@ -34,10 +35,10 @@ from lightning_rec.strategies.pipeline.pipeline import Pipeline
 from lightning_rec.strategies.pipeline.training_loops import Transferred
 from lightning_rec.strategies.planner.attaching import held
 from lightning_rec.strategies.planner.dense_layers import gather_copies, replicate_dense_layers
+from lightning_rec.strategies.planner.options import Options
 from lightning_rec.strategies.planner.report import describe_plan
-from lightning_rec.strategies.planner.sharded_model import Options, ShardedModel
+from lightning_rec.strategies.planner.sharded_model import ShardedModel
 from lightning_rec.strategies.tables.discovery import Selection
-from lightning_rec.strategies.tables.placement import KINDS
 from lightning_rec.strategies.tables.table import MOST_GATHER_MB
 
 T = TypeVar("T")
@@ -58,6 +59,8 @@ class RecShardedStrategy(DDPStrategy):
         lazy_updates: True, or names as for ``exclude``: those tables' rows change only in steps that look them up.
             That is faster for very large tables under Adam, momentum or weight decay, but is not torch's rule.
         max_gather_mb: The most of one sharded table that a use of its ``weight`` may gather on each rank, in MiB.
+        ids_per_bag: For the planner: ``{feature or table name: the mean number of ids in a sample}``, where that is
+            not 1. Names may hold wildcards.
         kwargs: For :class:`~lightning.pytorch.strategies.DDPStrategy`, such as ``find_unused_parameters``.
     """
 
@@ -76,11 +79,9 @@ class RecShardedStrategy(DDPStrategy):
         min_rows: int = 0,
         lazy_updates: bool | list[str] = False,
         max_gather_mb: float = MOST_GATHER_MB,
+        ids_per_bag: dict[str, float] | None = None,
         **kwargs: Any,
     ) -> None:
-        for kind in sharding.values() if isinstance(sharding, Mapping) else [sharding]:
-            if kind not in ("auto", *KINDS):
-                raise ValueError(f"`sharding` got {kind!r}. Use 'auto' or one of {', '.join(KINDS)}.")
         if kwargs.get("start_method", "popen") != "popen":
             raise ValueError(
                 f"RecShardedStrategy cannot use start_method={kwargs['start_method']!r}, which hands only rank 0's "
@@ -89,7 +90,7 @@ class RecShardedStrategy(DDPStrategy):
         super().__init__(**kwargs)
         selection = Selection(None if include is None else _names(include), _names(exclude or []), min_rows)
         lazy = lazy_updates if isinstance(lazy_updates, bool) else _names(lazy_updates)
-        self._options = Options(sharding, use_experimental_tbe, selection, lazy, max_gather_mb)
+        self._options = Options(sharding, use_experimental_tbe, selection, lazy, max_gather_mb, ids_per_bag or {})
         self._rendezvous = Rendezvous(Ranks(torch.device("cpu")))
         self._syncs_backward, self._steps = True, 0
         self._look_ahead = pipeline
@@ -144,6 +145,7 @@ class RecShardedStrategy(DDPStrategy):
         assert self.accelerator is not None
         self.accelerator.setup(trainer)
         loops.install_loops(trainer)
+        profiling.report_to(_lightning.profile_of(trainer))
         module.allow_zero_length_dataloader_with_multiple_devices = True
         if fitting and self.world_size > 1:
             _lightning.sync_batch_norm(self, module)
@@ -188,12 +190,16 @@ class RecShardedStrategy(DDPStrategy):
             return batch.batch
         return super().batch_to_device(batch, device, dataloader_idx)
 
+    def begin_batch(self, *args: Any) -> None:
+        """Comes before each training step, or the replay of one."""
+        assert self._sharded is not None
+        self._note_batch_size(args)
+        self._sharded.start_batch(self.optimizers, self._module.trainer)
+
     @override
     def training_step(self, *args: Any, **kwargs: Any) -> STEP_OUTPUT:
-        self._note_batch_size(args)
+        self.begin_batch(*args)
         self._steps += 1
-        assert self._sharded is not None
-        self._sharded.start_batch(self.optimizers)
         # DDP's forward is a collective if it broadcasts buffers, and when it sorts its buckets in the first steps.
         is_early = self._steps <= 2 * self._module.trainer.accumulate_grad_batches + 1
         if not self._before_buffers_are_sent() and is_early:
@@ -226,8 +232,9 @@ class RecShardedStrategy(DDPStrategy):
         return self._evaluate(super().predict_step, args, kwargs)
 
     def _evaluate(self, step: Callable[..., T], args: Sequence[Any], kwargs: dict[str, Any]) -> T:
-        assert self._sharded is not None
         self._note_batch_size(args)
+        faults = self._batches.faults
+        faults.start(None)
         # DDP may broadcast buffers in its forward, which a rank with no batch would never join.
         wrapped, self.model = self.model, self._module
         try:
@@ -235,7 +242,7 @@ class RecShardedStrategy(DDPStrategy):
         finally:
             self.model = wrapped
         # A GPU reports a bad id late, and no optimizer step follows that would ask.
-        self._sharded.dispatcher.kernels.native.faults.wait()
+        faults.wait()
         return output
 
     def _note_batch_size(self, args: Sequence[Any]) -> None:
@@ -288,6 +295,9 @@ class RecShardedStrategy(DDPStrategy):
 
     @override
     def save_checkpoint(self, checkpoint: dict[str, Any], filepath: str | Path, storage_options: Any = None) -> None:
+        if self._sharded is not None and not self._watchdog.in_exception_hooks:
+            # Its progress must not count steps that the GPU has skipped.
+            self._batches.faults.wait()
         self._meet("the saving of a checkpoint")
         self._checkpointer.save(checkpoint, filepath, storage_options)
 
@@ -359,6 +369,7 @@ class RecShardedStrategy(DDPStrategy):
                 self._meet("the end of the run")
             self._release_devices()
         finally:
+            profiling.report_to(None)
             self._watchdog.stop()
 
     def _release_devices(self) -> None:

@@ -24,8 +24,18 @@ class PostponedLogs:
     """Keeps the calls of ``self.log``, which Dynamo cannot trace, with the values that they had."""
 
     def __init__(self, model: LightningModule) -> None:
-        self._methods: dict[str, Callable[..., None]] = {"log": model.log, "log_dict": model.log_dict}
+        self._methods: dict[tuple[int, str], tuple[nn.Module, Callable[..., Any]]] = {}
+        self._loggers = {name: self.as_outside(model, name) for name in ("log", "log_dict")}
         self._calls: list[tuple[str, Any, Any]] = []
+
+    def as_outside(self, owner: nn.Module, name: str) -> Callable[..., Any]:
+        """Calls the method that is there before each step swaps it. `CaptureStep` may have swapped it first."""
+        self._methods[id(owner), name] = owner, getattr(owner, name)
+        return lambda *args, **kwargs: self._methods[id(owner), name][1](*args, **kwargs)
+
+    def start_step(self) -> None:
+        self._methods = {key: (owner, getattr(owner, key[1])) for key, (owner, _) in self._methods.items()}
+        self._calls.clear()
 
     def postponed(self, method: str) -> Callable[..., None]:
         calls = self._calls
@@ -40,7 +50,7 @@ class PostponedLogs:
     def flush(self) -> None:
         calls, self._calls[:] = list(self._calls), []
         for method, args, kwargs in calls:
-            self._methods[method](*args, **kwargs)
+            self._loggers[method](*args, **kwargs)
             self.flush()  # Within the step, `log_dict` calls the postponed `log`.
 
 
@@ -80,7 +90,7 @@ def _of_module(module: nn.Module, hoist: bool, logs: PostponedLogs) -> Iterator[
     if isinstance(module, Metric | MetricCollection):
         # A metric is logged as an object, so its log cannot wait until it has changed.
         for name in ("forward", "update", "reset"):
-            yield module, name, _eagerly(getattr(module, name), first=logs.flush)
+            yield module, name, _eagerly(logs.as_outside(module, name), first=logs.flush)
     elif _stays_eager(module):
         eager = _eagerly(module.forward)
         yield module, "forward", hoistable(module, eager) if hoist else eager

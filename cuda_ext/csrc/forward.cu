@@ -23,19 +23,22 @@ struct Arguments {
   const i64* ids;
   const i64* offsets;
   const float* weights;
+  const i64* count;  // If not null: how many of the `id_count` ids are in use.
   float* output;
   unsigned long long* status;
-  i64 feature_count, batch, bag_count, id_count, output_width, blocks_per_feature;
+  i64 feature_count, batch, bag_count, id_count, output_width, blocks_per_feature, layout;
 };
 
 // Bad offsets outrank a bad id, because they send good ids to the wrong table.
 REC_INLINE void report(const Arguments& a, unsigned long long fault, i64 feature, i64 value) {
-  if (atomicMax(a.status, fault) < fault) a.status[1] = feature, a.status[2] = value;
+  if (atomicMax(a.status, fault) < fault) a.status[1] = feature, a.status[2] = value, a.status[3] = a.layout;
 }
+
+REC_INLINE i64 ids_in_use(const Arguments& a) { return a.count ? __ldg(a.count) : a.id_count; }
 
 REC_INLINE bool fits(const Arguments& a, i64 bag, i64 begin, i64 end) {
   return 0 <= begin && begin <= end && end <= a.id_count && (bag > 0 || begin == 0) &&
-         (bag < a.bag_count - 1 || end == a.id_count);
+         (bag < a.bag_count - 1 || end == ids_in_use(a));
 }
 
 REC_INLINE bool inside(i64 id, i64 rows) {
@@ -44,7 +47,7 @@ REC_INLINE bool inside(i64 id, i64 rows) {
 
 // Ids without a single bag, which no check of a bag can see.
 REC_INLINE bool refuse_stray_ids(const Arguments& a) {
-  if (a.batch == 0 && a.id_count > 0) report(a, kBadOffsets, 0, 0);
+  if (a.batch == 0 && ids_in_use(a) > 0) report(a, kBadOffsets, 0, 0);
   return a.batch == 0;
 }
 

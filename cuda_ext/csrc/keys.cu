@@ -19,14 +19,14 @@ struct KeyArguments {
   Key* keys;
   unsigned* values;
   Origin* origins;
-  i64 batch, bag_count, id_count, usual_length, first_id, first_unit, no_key;
+  i64 batch, bag_count, id_count, first_id, first_unit, no_key;
 };
 
 // This may run before forward's verdict is known, so wrong offsets must do no harm.
-__device__ __forceinline__ void make_key(const KeyArguments& a, i64 position, i64 id) {
+__device__ __forceinline__ void make_key(const KeyArguments& a, i64 position, i64 id, unsigned usual_length) {
   const auto started = [&](unsigned bag) { return __ldg(a.offsets + bag) <= position; };
   // Where all bags have one length, which is common, this guess saves the search.
-  unsigned bag = static_cast<unsigned>(position) / static_cast<unsigned>(a.usual_length);
+  unsigned bag = static_cast<unsigned>(position) / usual_length;
   if (bag >= a.bag_count || !started(bag) || started(bag + 1)) bag = last_where<unsigned>(0, a.bag_count, started);
   const Feature feature = a.features[bag / static_cast<unsigned>(a.batch)];
 
@@ -42,12 +42,18 @@ __device__ __forceinline__ void make_key(const KeyArguments& a, i64 position, i6
 
 extern "C" __global__ void __launch_bounds__(kThreads) make_keys(const KeyArguments a) {
   const int first = blockIdx.x * (kItems * kThreads) + threadIdx.x;
+  // Past the last bag, a buffer with room to spare holds no ids.
+  const i64 end = __ldg(a.offsets + a.bag_count);
+  const unsigned per_bag = static_cast<unsigned>(end) / static_cast<unsigned>(a.bag_count);
   i64 ids[kItems];
 #pragma unroll
-  for (int i = 0; i < kItems; ++i) ids[i] = first + i * kThreads < a.id_count ? __ldg(a.ids + first + i * kThreads) : 0;
+  for (int i = 0; i < kItems; ++i) {
+    const int position = first + i * kThreads;
+    ids[i] = position < a.id_count && position < end ? __ldg(a.ids + position) : -1;
+  }
 #pragma unroll
   for (int i = 0; i < kItems; ++i) {
-    if (first + i * kThreads < a.id_count) make_key(a, first + i * kThreads, ids[i]);
+    if (first + i * kThreads < a.id_count) make_key(a, first + i * kThreads, ids[i], per_bag ? per_bag : 1u);
   }
 }
 

@@ -13,18 +13,8 @@ constexpr int kRule = REC_RULE, kTask = REC_TASK;
 constexpr bool kRowWise = kRule == kRowWiseAdagrad;
 constexpr bool kHasFirst = kStates<kRule> > 0, kHasSecond = kStates<kRule> > 1, kHasThird = kStates<kRule> > 2;
 
-struct Table {
-  i64 first_key, rows;
-  void* weight;
-  float* first;
-  float* second;
-  float* third;
-  const float* scale;
-  unsigned long long seed;
-  i64 first_row;
-  int first_column;
-  Coefficients coefficients;
-  Idle idle;
+struct KeyedTable : Table {
+  i64 first_key;
 };
 
 struct Row {
@@ -41,7 +31,8 @@ struct Row {
   }
 
   // `squares` is this row's own: a number for each slice, and then the state from before the step.
-  __device__ __forceinline__ void finish(const Table& table, i64 row, const Floats& sum, double* squares) {
+  __device__ __forceinline__ void finish(const Table& table, const StepScalars* step, i64 row, const Floats& sum,
+                                         double* squares) {
     if constexpr (kTask == kMeasureNorm) {
       double square = 0.0;
 #pragma unroll
@@ -50,8 +41,9 @@ struct Row {
       if (lane() == 0) squares[blockIdx.y] = square;
       return;
     }
-    const Coefficients c = table.coefficients;
-    const float scale = table.scale ? __ldg(table.scale) : 1.0f;
+    const Scalars& scalars = scalars_at(step, table.scalars);
+    const Coefficients c = scalars.coefficients;
+    const float scale = scalars.scale;
     float gradient[kElements], square = 0.0f, rate = 0.0f;
 #pragma unroll
     for (int i = 0; i < kElements; ++i) {
@@ -75,13 +67,13 @@ struct Row {
       if (lane() == 0 && blockIdx.y == 0) table.first[row] = row_state;
     }
 
-    const unsigned noise = row_noise(table.seed, table.first_row + row);
+    const unsigned noise = row_noise(scalars.seed, table.first_row + row);
     Weights stepped;
 #pragma unroll
     for (int i = 0; i < kElements; ++i) {
       float m = first.get(i), v = second.get(i), peak = third.get(i);
       const float value = step_element<kRule>(c, rate, gradient[i], weight.get(i), m, v, peak);
-      stepped.set(i, Stored::round(value, element_noise(noise, table.first_column + column(i))));
+      stepped.set(i, Stored::round(value, element_noise(noise, static_cast<int>(table.first_column) + column(i))));
       first.set(i, m), second.set(i, v), third.set(i, peak);
     }
     stepped.store<kOnce>(table.weight, row);

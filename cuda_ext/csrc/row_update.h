@@ -80,6 +80,40 @@ struct Idle {
   long long now, horizon, missed;
 };
 
+// `TableRecord` in _common/descriptors.py. It stays the same from step to step.
+struct Table {
+  void* weight;
+  long long rows, width;
+  float *first, *second, *third;
+  unsigned* stamps;
+  long long first_row, first_column, scalars;
+};
+
+// What does not, as tbe/scalars.py packs it. A `Scalars` for each table follows the `StepScalars`.
+enum Skip : long long { kSkipNothing, kSkipSweep, kSkipAll };
+
+struct StepScalars {
+  Skip skip;
+};
+
+struct Scalars {
+  Coefficients coefficients;
+  float scale;
+  unsigned long long seed;
+  long long decays;  // In bytes, from the start of the `StepScalars`.
+  long long now, horizon, missed;
+};
+
+REC_INLINE const Scalars& scalars_at(const StepScalars* step, long long row) {
+  return reinterpret_cast<const Scalars*>(step + 1)[row];
+}
+
+REC_INLINE Idle idle_of(const Table& table, const StepScalars* step) {
+  const Scalars& own = scalars_at(step, table.scalars);
+  const char* decays = reinterpret_cast<const char*>(step) + own.decays;
+  return {table.stamps, reinterpret_cast<const double*>(decays), own.now, own.horizon, own.missed};
+}
+
 // A row is either updated in this step, or swept, or at rest.
 REC_INLINE bool is_swept(const Idle& idle, unsigned stamp) {
   return static_cast<unsigned>(idle.now) - stamp - 1u < static_cast<unsigned>(idle.horizon);

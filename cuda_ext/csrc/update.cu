@@ -25,12 +25,13 @@ struct Source {
 };
 
 struct Arguments {
-  const Table* tables;  // By rising key. The keys of other tables are passed over.
+  const KeyedTable* tables;  // By rising key. The keys of other tables are passed over.
   const Source* sources;
   const Key* keys;
   const unsigned* values;
   const Origin* origins;
-  const i64* status;
+  const i64* status;  // This and the next are null for a norm.
+  const StepScalars* step;
   float* partials;
   double* squares;
   i64 table_count, source_count, count, squares_per_entry;
@@ -43,6 +44,8 @@ struct alignas(16) Entry {
   float factor;
   int table_and_action;
 };
+
+REC_INLINE bool is_skipped(const Arguments& a) { return a.status && (*a.status || a.step->skip == kSkipAll); }
 
 REC_INLINE int table_of(const Arguments& a, Key key) {
   const int t = last_where<int>(0, a.table_count, [&](int i) { return a.tables[i].first_key <= key; });
@@ -60,7 +63,7 @@ extern "C" __global__ void __launch_bounds__(kThreads, REC_BLOCKS) mark_rows(con
   };
   __shared__ Lagging lagging[kThreads];
   __shared__ unsigned count;
-  if (a.status && *a.status) return;
+  if (is_skipped(a)) return;
   if (threadIdx.x == 0) count = 0;
   __syncthreads();
 
@@ -68,7 +71,7 @@ extern "C" __global__ void __launch_bounds__(kThreads, REC_BLOCKS) mark_rows(con
   const Key key = key_at(a, i);
   const int t = key == key_at(a, i - 1) ? -1 : table_of(a, key);
   if (t >= 0) {
-    const Idle idle = a.tables[t].idle;
+    const Idle idle = idle_of(a.tables[t], a.step);
     const i64 row = key - a.tables[t].first_key;
     const int missed = missed_steps(idle, idle.stamps[row]);
     idle.stamps[row] = static_cast<unsigned>(idle.now);
@@ -78,10 +81,11 @@ extern "C" __global__ void __launch_bounds__(kThreads, REC_BLOCKS) mark_rows(con
 
   for (unsigned k = group(); k < count; k += kGroups) {
     const Table& table = a.tables[lagging[k].table];
+    const Idle idle = idle_of(table, a.step);
     const int missed = lagging[k].missed;
     for (i64 e = lagging[k].row * kWidth + lane(), end = (lagging[k].row + 1) * kWidth; e < end; e += kLanes) {
-      table.first[e] = catch_up(table.idle, missed, 0, table.first[e]);
-      if constexpr (kHasSecond) table.second[e] = catch_up(table.idle, missed, 1, table.second[e]);
+      table.first[e] = catch_up(idle, missed, 0, table.first[e]);
+      if constexpr (kHasSecond) table.second[e] = catch_up(idle, missed, 1, table.second[e]);
     }
   }
 }
@@ -90,7 +94,7 @@ extern "C" __global__ void __launch_bounds__(kThreads, REC_BLOCKS) sum_chunks(co
   // The padding puts the groups of a warp on different banks.
   __shared__ Entry entries[kGroups][kChunk + 1];
   __shared__ Key rows[kGroups][kChunk + 1];
-  if (a.status && *a.status) return;
+  if (is_skipped(a)) return;
 
   // The chain of dependent reads behind an entry is followed once, by one thread, and for all entries together.
   const i64 first_chunk = static_cast<i64>(blockIdx.x) * kGroups;
@@ -139,7 +143,7 @@ extern "C" __global__ void __launch_bounds__(kThreads, REC_BLOCKS) sum_chunks(co
       if (action <= kAdd) continue;
       if (action == kFinish) {
         double* squares = a.squares + (chunk * kChunk + done + k) * a.squares_per_entry;
-        loaded[k].finish(a.tables[entry.table_and_action >> 3], rows[group()][done + k], sum, squares);
+        loaded[k].finish(a.tables[entry.table_and_action >> 3], a.step, rows[group()][done + k], sum, squares);
       } else {
         sum.store<kReused>(a.partials, 2 * chunk + (action == kTail));
       }
@@ -166,7 +170,7 @@ REC_INLINE void add_heads(const Arguments& a, Floats& sum, int begin, int end, i
 extern "C" __global__ void __launch_bounds__(kThreads, REC_BLOCKS) join_chunks(const Arguments a) {
   __shared__ int long_run[2];
   __shared__ float shares[kElements][kThreads];
-  if (a.status && *a.status) return;
+  if (is_skipped(a)) return;
 
   const int chunk = blockIdx.x * kGroups + group();
   const i64 last = (chunk + 1ll) * kChunk - 1;
@@ -203,7 +207,7 @@ extern "C" __global__ void __launch_bounds__(kThreads, REC_BLOCKS) join_chunks(c
   }
 
   if (table < 0) return;
-  loaded.finish(a.tables[table], row, sum, a.squares + last * a.squares_per_entry);
+  loaded.finish(a.tables[table], a.step, row, sum, a.squares + last * a.squares_per_entry);
 }
 
 }  // namespace rec

@@ -48,6 +48,12 @@ def is_profiler_hook(hook: object) -> bool:
     return type(getattr(getattr(hook, "func", None), "__self__", None)).__name__ == "RegisterRecordFunction"
 
 
+def profile_of(trainer: Trainer) -> Callable[[str], Any] | None:
+    """How the Trainer's profiler times a block, if it has one."""
+    profiler = vars(trainer)["profiler"]
+    return None if type(profiler).__name__ == "PassThroughProfiler" else profiler.profile
+
+
 def finds_unused_parameters(strategy: DDPStrategy) -> bool:
     options = strategy._ddp_kwargs
     return bool(options.get("find_unused_parameters")) and not options.get("static_graph")

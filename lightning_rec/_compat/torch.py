@@ -1,8 +1,12 @@
 """Private names of torch, each for a question that it has no public way to ask."""
 
-from collections.abc import Callable
+import inspect
+import sys
+import traceback
+from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from enum import Enum
+from itertools import islice
 from typing import Any
 
 import torch
@@ -30,16 +34,31 @@ class Use(Enum):
     NONE, ACCUMULATE, VALUE = range(3)
 
 
-def use_of_gradient(node: Any, leaf: Tensor) -> Use:
-    """What this backward pass does with a leaf's gradient: nothing, add it to ``grad``, or show it to someone."""
+def uses_of_gradients(nodes: Sequence[Any], leaves: Sequence[Tensor]) -> list[Use]:
+    """What this backward pass does with each leaf's gradient: nothing, add it to ``grad``, or show it to someone."""
     try:
-        if not torch._C._will_engine_execute_node(node):
-            return Use.NONE
+        reached = list(map(torch._C._will_engine_execute_node, nodes))
     except RuntimeError:  # It says so for a leaf whose gradient `autograd.grad` is to return.
-        return Use.VALUE
+        if len(nodes) == 1:
+            return [Use.VALUE]
+        return [uses_of_gradients([node], [leaf])[0] for node, leaf in zip(nodes, leaves, strict=True)]
+    builds_graph, unused, accumulated, shown = torch.is_grad_enabled(), Use.NONE, Use.ACCUMULATE, Use.VALUE
     with torch._C.DisableTorchFunctionSubclass():
-        is_seen = leaf._backward_hooks or leaf._post_accumulate_grad_hooks or torch.is_grad_enabled()
-    return Use.VALUE if is_seen else Use.ACCUMULATE
+        seen = [builds_graph or leaf._backward_hooks or leaf._post_accumulate_grad_hooks for leaf in leaves]
+    return [
+        (shown if is_seen else accumulated) if runs else unused for runs, is_seen in zip(reached, seen, strict=True)
+    ]
+
+
+def allow_in_foreach(subclass: type[Tensor]) -> None:
+    """Otherwise one such tensor in a list makes torch's clipping take all of them one at a time."""
+    torch.utils._foreach_utils._foreach_supported_types.append(subclass)
+
+
+def is_clipping_by_value() -> bool:
+    """Whether the caller is within ``clip_grad_value_``, which clamps a list from below and then alike from above."""
+    frames = islice(traceback.walk_stack(sys._getframe()), 12)
+    return any(frame.f_code is inspect.unwrap(torch.nn.utils.clip_grad_value_).__code__ for frame, _ in frames)
 
 
 def collectives_started(group: Any) -> int:

@@ -1,14 +1,24 @@
-"""Turns the faults that a forward kernel finds in its input into errors."""
+"""Turns the faults that a forward kernel finds in its input into errors.
+
+They are in ``status``, an int64 ``[4]`` on the device: a code, the feature, the id or the bag, and the layout's number.
+Forward reads nothing out of bounds, and leaves one fault there. No update does anything while the code is not 0, so
+the host need not wait for the verdict, and learns of it a step or two later.
+"""
 
 from collections import deque
+from collections.abc import Callable
 from typing import NamedTuple
+from weakref import WeakValueDictionary
 
 import torch
 from torch import Tensor
 
+from lightning_rec._common import devices
 from lightning_rec.tbe.spec import Layout
 
-_BAD_ID = 1
+_BAD_ID, _BAD_OFFSETS, _CHANGED_UNSEEN = 1, 2, 3
+MOST_AHEAD = 3
+"""Steps that the host may queue before it waits. More would gain nothing, and each holds a batch on the device."""
 
 
 def bad_id_message(feature: str, value: int, table: str, rows: int) -> str:
@@ -26,58 +36,85 @@ def bad_lengths_message(feature: str) -> str:
 
 
 class _Report(NamedTuple):
-    """``status`` as it was right after one forward, on its way to pinned memory."""
-
-    status: Tensor
-    arrived: torch.cuda.Event
+    status: devices.Download
+    batch: str | None
+    undo: list[Callable[[], None]]
 
 
 class FaultMonitor:
-    """Owns the ``status`` tensor of the ops on one device. On CUDA, forward calls must not overlap."""
+    """Owns the ``status`` of one device. On CUDA, forward calls must not overlap."""
 
     def __init__(self, device: torch.device) -> None:
         # The kernel may be built during validation and then used for training.
         with torch.inference_mode(False):
-            self.status = torch.zeros(3, dtype=torch.int64, device=device)
-        self._pending: deque[tuple[Layout, _Report]] = deque()
-        self._spare: list[_Report] = []
+            self.status = torch.zeros(4, dtype=torch.int64, device=device)
+        self.is_late = devices.runs_ahead(device)
+        self.unreported = False
+        """Whether a kernel that can find a fault has been queued since the last report."""
+        self._batch: str | None = None
+        self._layouts = WeakValueDictionary[int, Layout]()
+        self._pending: deque[_Report] = deque()
 
     def watch(self, layout: Layout) -> None:
-        """Call after each forward. A fault raises here on the CPU, and on CUDA in a later call or a wait."""
-        if not self.status.is_cuda:
-            self._raise_any(self.status, layout)
+        """Call after each forward. A fault raises here on the CPU, and on CUDA in `poll` or `wait`."""
+        self._layouts[layout.number] = layout
+        if self.is_late:
+            self.unreported = True
+        else:
+            self._raise_any(self.status.tolist(), None)
+
+    def forbid(self, changed: Tensor) -> None:
+        """Make it a fault if this flag on the device says that ids have changed since they were read ahead."""
+        code = self.status[0]
+        code.copy_(code.where(code > 0, changed * _CHANGED_UNSEEN))
+        self.unreported = True
+
+    def start(self, batch: str | None) -> None:
+        """Say which batch the following lookups are of."""
+        self.poll()
+        self._batch = batch
+
+    def poll(self) -> None:
+        """Ask for the verdict on the lookups so far, and raise any fault that has arrived."""
+        if devices.is_capturing():
             return
-        while self._pending and self._pending[0][1].arrived.query():
+        if self.unreported:
+            self.unreported = False
+            self._pending.append(_Report(devices.Download(self.status), self._batch, []))
+        while self._pending and (len(self._pending) > MOST_AHEAD or self._pending[0].status.has_arrived):
             self._read_oldest()
-        report = self._spare.pop() if self._spare else _new_report()
-        report.status.copy_(self.status, non_blocking=True)
-        report.arrived.record(torch.cuda.current_stream(self.status.device))
-        self._pending.append((layout, report))
 
     def wait(self) -> None:
-        """Raise any fault of the forward calls so far. Waits for those kernels alone, not for later work."""
+        """Raise any fault of the lookups so far."""
+        self.poll()
         while self._pending:
-            self._pending[0][1].arrived.synchronize()
             self._read_oldest()
 
-    def _read_oldest(self) -> None:
-        # A fault stays in `status`, so the first report that shows it has the layout that caused it.
-        layout, report = self._pending.popleft()
-        self._spare.append(report)
-        self._raise_any(report.status, layout)
+    def if_skipped(self, undo: Callable[[], None]) -> None:
+        """Call this should the device turn out to have skipped the update that follows the last `poll`."""
+        if self._pending:
+            self._pending[-1].undo.append(undo)
 
-    def _raise_any(self, status: Tensor, layout: Layout) -> None:
-        code, index, value = status.tolist()
+    def _read_oldest(self) -> None:
+        # A fault stays in `status`, so the first report that shows it is of the batch that caused it.
+        self._raise_any(self._pending[0].status.wait(), self._pending[0].batch)
+        self._pending.popleft()
+
+    def _raise_any(self, status: list[int], batch: str | None) -> None:
+        code, index, value, number = status
         if not code:
             return
         self.status.zero_()
-        self._pending.clear()
-        name, table, _ = layout.features[index]
+        while self._pending:
+            for undo in reversed(self._pending.pop().undo):
+                undo()
+        where = "" if batch is None else f" That was in {batch}, and no weight has changed since."
+        if code == _CHANGED_UNSEEN:
+            raise RuntimeError(
+                "The step changed a batch's ids through `.data` or another library, after they had been read ahead. "
+                f"Change them with torch's own operations, under torch.no_grad() if need be.{where}"
+            )
+        name, table, _ = self._layouts[number].features[index]
         if code == _BAD_ID:
-            raise IndexError(bad_id_message(name, value, table.name, len(table.weight)))
-        raise ValueError(bad_lengths_message(name))
-
-
-@torch.inference_mode(False)
-def _new_report() -> _Report:
-    return _Report(torch.empty(3, dtype=torch.int64, device="cpu", pin_memory=True), torch.cuda.Event())
+            raise IndexError(bad_id_message(name, value, table.name, len(table.weight)) + where)
+        raise ValueError(bad_lengths_message(name) + where)

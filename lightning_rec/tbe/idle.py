@@ -6,19 +6,22 @@ then on the row is at rest. Its state would only be multiplied by the betas, and
 """
 
 import math
-from functools import cache, lru_cache
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
 
+from lightning_rec._common import devices
 from lightning_rec.tbe.spec import NO_HORIZON, Coefficients, Idle, Rule, Step
 
 _RESOLUTION = 2.0**-24
 _SHORTEST_HORIZON = 32
 """Catching up changes the state's last bits. With this, reading it does not change a short run at all."""
 _LONGEST_HORIZON = 2**20
-_MOST_MISSED = 2048
+MOST_MISSED = 2048
+_NO_DECAYS = np.ones(2).tobytes()
 _ELEMENTS_AT_ONCE = 2**18
 
 
@@ -42,6 +45,30 @@ def horizon_of(rule: Rule, c: Coefficients) -> int:
     return max(steps, _SHORTEST_HORIZON) if steps <= _LONGEST_HORIZON else NO_HORIZON
 
 
+class Clock(NamedTuple):
+    """Where a table stands in time. Tables that step together have equal ones, and share the work on them."""
+
+    now: int = _LONGEST_HORIZON
+    """It starts so that a row with no stamp is beyond any horizon."""
+    horizon: int = NO_HORIZON
+    all_move_until: int = 0
+    none_lags_until: int = 0
+    missed: int = 0
+    decays: bytes = _NO_DECAYS
+    """As `Idle.decays`."""
+
+    def table_of_decays(self) -> Tensor:
+        return torch.frombuffer(bytearray(self.decays), dtype=torch.float64).view(-1, 2)
+
+    def after(self, coefficients: Coefficients) -> "Clock":
+        now = self.now + 1
+        missed = self.missed + (self.horizon != NO_HORIZON and now >= self.none_lags_until)
+        # In fp32, as the kernels and torch have them.
+        betas = np.array([coefficients.beta1, coefficients.beta2], np.float32)
+        older = np.frombuffer(self.decays).reshape(-1, 2)[:missed] * betas
+        return self._replace(now=now, missed=missed, decays=_NO_DECAYS + older.tobytes())
+
+
 class IdleRows:
     """The idle rows of one table under one optimizer. Call `settle` before anyone else reads the state.
 
@@ -49,69 +76,68 @@ class IdleRows:
         may_rest: If False, every row is swept in every step, and the state never lags.
     """
 
-    def __init__(self, weight: Tensor, may_rest: bool = True) -> None:
-        self._stamps = torch.zeros(len(weight), dtype=torch.int32, device=weight.device)
-        self._decays = _no_decays(weight.device)
-        self._may_rest = may_rest
-        # A row with no stamp is beyond any horizon.
-        self._now = _LONGEST_HORIZON
-        self._horizon = NO_HORIZON
-        self._all_move_until = self._none_lags_until = self._missed = 0
+    def __init__(self, stamps: Tensor, may_rest: bool = True) -> None:
+        self.stamps, self.may_rest, self.clock = stamps.zero_(), may_rest, Clock()
+        self.marks: object = None
+        """Stand for the state as the last step left it."""
         self._state: tuple[Tensor, ...] = ()
-        self._marks: object = None
 
-    def advance(self, step: Step) -> Idle:
-        """Count a step that is about to be taken."""
-        needed = horizon_of(step.rule, step.coefficients) if self._may_rest else NO_HORIZON
-        # The kernels write by address, so a new version means that someone else has changed the state.
-        marks = step.rule, [(id(tensor), tensor._version) for tensor in step.state]
-        if needed > self._horizon or self._horizon == NO_HORIZON or marks != self._marks:
-            self._restart(step, needed)
-            self._marks = marks
-        elif self._missed == _MOST_MISSED:
-            self.settle()
-        self._now += 1
-        horizon = NO_HORIZON if self._now < self._all_move_until else self._horizon
-        idle = Idle(self._stamps, self._decays, self._now, horizon, self._missed)
-        if self._horizon != NO_HORIZON:
-            self._missed += self._now >= self._none_lags_until
-            self._decays = _with_one_more_step(self._decays, step.coefficients.beta1, step.coefficients.beta2)
-        return idle
-
-    def _restart(self, step: Step, horizon: int) -> None:
+    def restart(self, step: Step, horizon: int, marks: object) -> None:
         """Take every row for one that has just had a gradient."""
         self.settle()
-        if self._horizon < horizon < NO_HORIZON:
+        now, before = self.clock.now, self.clock.horizon
+        if before < horizon < NO_HORIZON:
             # A schedule is raising the betas, and each restart costs a horizon of full sweeps.
             horizon = min(horizon + horizon // 4, _LONGEST_HORIZON)
-        self._horizon, self._state = horizon, step.state
-        self._all_move_until = self._none_lags_until = self._now + 1 + horizon
-        if step.number == 1 and horizon != NO_HORIZON and not any(map(torch.count_nonzero, step.state)):
-            self._all_move_until = 0
+        is_new = step.number == 1 and horizon != NO_HORIZON and not any(map(torch.count_nonzero, step.state))
+        self.clock = Clock(now, horizon, 0 if is_new else now + 1 + horizon, now + 1 + horizon)
+        self._state, self.marks = step.state, marks
 
     def settle(self) -> None:
         """Bring the state of the rows at rest up to date. They stay at rest."""
-        missed, self._missed = self._missed, 0
-        if not missed or not len(self._stamps):
+        clock, self.clock = self.clock, self.clock._replace(missed=0, decays=_NO_DECAYS)
+        if not clock.missed or not len(self.stamps):
             return
         rows = max(_ELEMENTS_AT_ONCE // self._state[0].shape[1], 1)
-        for start in range(0, len(self._stamps), rows):
-            lags = (self._now - self._horizon - self._stamps[start : start + rows]).clamp_(0, missed)
-            for tensor, factors in zip(self._state, self._decays[lags].split(1, dim=1), strict=False):
+        decays = devices.upload(clock.decays, self.stamps.device).view(torch.float64).view(-1, 2)
+        for start in range(0, len(self.stamps), rows):
+            lags = (clock.now - clock.horizon - self.stamps[start : start + rows]).clamp_(0, clock.missed)
+            for tensor, factors in zip(self._state, decays[lags].split(1, dim=1), strict=False):
                 tensor.data[start : start + rows].mul_(factors)
 
 
-@cache
-def _no_decays(device: torch.device) -> Tensor:
-    with torch.inference_mode(False):
-        return torch.ones(_MOST_MISSED + 1, 2, dtype=torch.float64, device=device)
+def prepare(tables: Sequence[IdleRows], steps: Sequence[Step]) -> None:
+    """Give each step its ``idle``. They share a rule. Nothing is counted yet, so this may be done again."""
+    rule, states = steps[0].rule, list(zip(*[step.state for step in steps], strict=True))
+    # The kernels write by address, so a new version means that someone else has changed the state.
+    versions = [[tensor._version for tensor in slot] for slot in states]
+    marks = zip([rule] * len(steps), *(map(id, slot) for slot in states), *versions, strict=True)
+    horizons = {c: horizon_of(rule, c) for c in {step.coefficients for step in steps}}
+    for rows, step, own in zip(tables, steps, marks, strict=True):
+        needed, horizon = horizons[step.coefficients] if rows.may_rest else NO_HORIZON, rows.clock.horizon
+        if needed > horizon or needed < horizon == NO_HORIZON or own != rows.marks:
+            rows.restart(step, needed, own)
+    shared = {
+        c: (c.table_of_decays(), c.now + 1, NO_HORIZON if c.now + 1 < c.all_move_until else c.horizon, c.missed)
+        for c in {rows.clock for rows in tables}
+    }
+    for rows, step in zip(tables, steps, strict=True):
+        step.idle = Idle(rows.stamps, *shared[rows.clock])
 
 
-@lru_cache(maxsize=16)
-def _with_one_more_step(decays: Tensor, *betas: float) -> Tensor:
-    """Cached, so that tables which step together share one."""
-    result = torch.ones_like(decays)
-    for slot, beta in enumerate(betas):
-        # As the kernels and torch have it.
-        torch.mul(decays[:-1, slot], float(np.float32(beta)), out=result[1:, slot])
-    return result
+def count(tables: Sequence[IdleRows], steps: Sequence[Step]) -> Callable[[], None]:
+    """Count the prepared steps, once they have been launched. Returns what takes that back."""
+    keys = [(rows.clock, step.coefficients) for rows, step in zip(tables, steps, strict=True)]
+    after = {key: key[0].after(key[1]) for key in set(keys)}
+    for rows, key in zip(tables, keys, strict=True):
+        rows.clock = after[key]
+        if rows.clock.missed == MOST_MISSED:
+            rows.settle()
+
+    def undo() -> None:
+        for rows, key in zip(tables, keys, strict=True):
+            # Otherwise the state has been settled since, as of a later step.
+            if rows.clock == after[key]:
+                rows.clock = key[0]
+
+    return undo

@@ -5,6 +5,7 @@ from itertools import accumulate
 import torch
 from torch import Tensor
 
+from lightning_rec._common import devices
 from lightning_rec.tbe.spec import Feature, Gradient, Layout, Lookup, Table
 
 
@@ -14,13 +15,17 @@ def lookup_of_rows(table: Table, rows: Tensor, values: Tensor) -> Lookup:
     return Lookup(Layout([Feature(table.name, table)], pooled=False), rows, offsets, grad=values)
 
 
-def per_id(lookup: Lookup, per_feature: list[int]) -> Tensor:
-    """Repeat each feature's number for every one of its ids."""
-    batch = (len(lookup.offsets) - 1) // len(per_feature)
-    if not batch:
-        return lookup.ids
-    numbers = torch.tensor(per_feature).to(lookup.ids.device, non_blocking=True)
-    return numbers.repeat_interleave(lookup.offsets[::batch].diff(), output_size=len(lookup.ids))
+def per_id(ids: Tensor, offsets: Tensor, per_feature: list[int]) -> Tensor | int:
+    """Each feature's number, for every one of its ids."""
+    batch = (len(offsets) - 1) // len(per_feature)
+    if not batch or len(set(per_feature)) == 1:
+        return per_feature[0]
+    numbers = devices.integers(per_feature, ids.device)
+    if not devices.runs_ahead(ids.device):
+        return numbers.repeat_interleave(offsets[::batch].diff(), output_size=len(ids))
+    # The offsets may not have been checked yet, and that would end the process on bad ones.
+    places = torch.arange(len(ids), device=ids.device)
+    return numbers[torch.searchsorted(offsets[batch:-1:batch].contiguous(), places, right=True)]
 
 
 def sum_per_row(gradient: Gradient) -> tuple[Tensor, Tensor]:

@@ -4,9 +4,14 @@ import math
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from enum import IntEnum
+from itertools import accumulate, count
 from typing import NamedTuple
 
 from torch import Tensor
+
+from lightning_rec._common.descriptors import MEAN, SUM, UNPOOLED, sources_of
+
+_layout_numbers = count()
 
 
 @dataclass(eq=False)
@@ -45,6 +50,12 @@ class Layout:
         self.feature_tables = [positions[feature.table] for feature in features]
         self.means = [feature.mean for feature in features]
         self.widths = [feature.table.weight.shape[1] for feature in features]
+        self.number = next(_layout_numbers)
+        """By which a kernel says where it found a fault."""
+        self.readers = [feature.table for feature in features]
+        self.poolings = tuple((MEAN if mean else SUM) if pooled else UNPOOLED for mean in self.means)
+        self.columns = tuple(accumulate((width * pooled for width in self.widths[:-1]), initial=0))[: len(features)]
+        self.sources = sources_of((tuple(self.feature_tables), self.poolings, self.columns))
 
 
 @dataclass(eq=False)
@@ -62,6 +73,8 @@ class Lookup:
     """fp32, in the shape of the output. Contiguous, except that on the CPU there may be gaps between its rows."""
     prepared: object = None
     """Work that a kernel did ahead of the update, such as sorting the ids."""
+    count: Tensor | None = None
+    """For a pooled lookup on CUDA whose ``ids`` are a buffer with room to spare: how many are in use, in int64."""
 
 
 @dataclass(eq=False)
@@ -124,7 +137,8 @@ class Coefficients(NamedTuple):
 NO_HORIZON = 2**32 - 1
 
 
-class Idle(NamedTuple):
+@dataclass(eq=False, slots=True)
+class Idle:
     """Which rows of a table a step sweeps. `IdleRows` keeps it from step to step.
 
     The update stamps its rows with ``now``. The sweep then gives a gradient of zero to those that were stamped in the
@@ -134,14 +148,15 @@ class Idle(NamedTuple):
     stamps: Tensor
     """int32, ``[rows]``."""
     decays: Tensor
-    """float64, ``[more than missed, 2]``. Row n has the products of each beta over the n steps before this one."""
+    """float64 on the host, ``[more than missed, 2]``. Row n has the products of each beta over the last n steps."""
     now: int
     horizon: int = NO_HORIZON
     missed: int = 0
     """The most steps by which any row's state lags."""
 
 
-class Step(NamedTuple):
+@dataclass(eq=False, slots=True)
+class Step:
     """How one table is updated in one optimizer step."""
 
     rule: Rule

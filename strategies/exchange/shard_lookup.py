@@ -7,6 +7,7 @@ from functools import partial
 import torch
 from torch import Tensor
 
+from lightning_rec._common.profiling import span
 from lightning_rec.strategies.fused_optim.gradients import Gradients
 from lightning_rec.strategies.tables.jagged_ids import FeatureSpec, JaggedIds
 from lightning_rec.strategies.tables.kernels import Kernels, pools_by_mean
@@ -31,7 +32,9 @@ class ShardLookup:
         }
         held = self._held.values()
         self._layout = Layout([Feature(f.name, f.table.local, pools_by_mean(f)) for f in held], pooled)
-        self._padding = [None if f.padding is None else f.padding - f.table.local.first_row for f in held]
+        self._padding = [-1 if f.padding is None else f.padding - f.table.local.first_row for f in held]
+        self._has_padding = any(row >= 0 for row in self._padding)
+        self._tables = list(dict.fromkeys(feature.table for feature in features))
         held_tables = list(dict.fromkeys(feature.table for feature in held))
         self._kernel = kernels.build(self._layout, held_tables) if held_tables else None
 
@@ -45,11 +48,15 @@ class ShardLookup:
             shape = (bags, 0) if self._pooled else (0, self._features[0].table.local.weight.shape[1])
             return torch.zeros(shape, device=self._device), partial(self._record, None)
         assert self._kernel is not None
-        lookup = Lookup(self._layout, bags.ids, bags.offsets, bags.weights)
-        return self._kernel.forward(lookup, training), partial(self._record, lookup)
+        lookup = Lookup(self._layout, bags.ids, bags.offsets, bags.weights, count=bags.count)
+        with span("lookup"):
+            # With padding the update gets other ids, and could use nothing that was done ahead for these.
+            values = self._kernel.forward(lookup, training and not self._has_padding)
+        return values, partial(self._record, lookup)
 
     def _record(self, lookup: Lookup | None, grad: Tensor, used: Used) -> None:
-        tables = dict.fromkeys(self._features[position].table for position in used)
+        is_all = len(used) == len(self._features)
+        tables = self._tables if is_all else list(dict.fromkeys([self._features[p].table for p in used]))
         self._gradients.add(tables, lookup and self._with_gradient(lookup, grad, used))
 
     def _with_gradient(self, lookup: Lookup, grad: Tensor, used: Used) -> Lookup:
@@ -58,10 +65,10 @@ class ShardLookup:
         reads_strips = self._kernel is not None and self._kernel.reads_strips
         is_strip = grad.stride(1) == 1 and grad.shape[1] <= grad.stride(0) <= 2 * grad.shape[1]
         lookup = replace(lookup, grad=grad if reads_strips and is_strip else grad.contiguous())
-        if any(row is not None for row in self._padding):
-            rows = per_id(lookup, [-1 if row is None else row for row in self._padding])
+        if self._has_padding:
+            rows = per_id(lookup.ids, lookup.offsets, self._padding)
             lookup = replace(lookup, ids=lookup.ids.where(lookup.ids != rows, -1), prepared=None)
         if len(used) < len(self._features) and not set(used).issuperset(self._held):
-            kept = per_id(lookup, [int(position in used) for position in self._held])
-            lookup = replace(lookup, ids=lookup.ids.where(kept > 0, -1), prepared=None)
+            kept = per_id(lookup.ids, lookup.offsets, [int(position in used) for position in self._held])
+            lookup = replace(lookup, ids=(lookup.ids + 1) * kept - 1, prepared=None)
         return lookup

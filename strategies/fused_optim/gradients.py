@@ -14,7 +14,7 @@ from lightning_rec._compat.torch import after_backward
 from lightning_rec.strategies.fused_optim import norms
 from lightning_rec.strategies.fused_optim.recorded_grad import RecordedGrad
 from lightning_rec.strategies.fused_optim.replicas import average_over_ranks
-from lightning_rec.strategies.fused_optim.table_gradient import TableGradient
+from lightning_rec.strategies.fused_optim.table_gradient import TableGradient, for_kernels
 from lightning_rec.strategies.tables.table import ShardedTable, unguarded
 from lightning_rec.strategies.weights.collectives import Collectives
 from lightning_rec.strategies.weights.tensor import TableTensor
@@ -70,8 +70,16 @@ class Gradients:
         table.parameter.grad = RecordedGrad(record, self)
         return record
 
-    def exists(self, table: ShardedTable) -> bool:
-        return self.current(table) is not None
+    def of(self, tables: Sequence[ShardedTable]) -> list[TableGradient | None]:
+        """`current` for many tables, with no call for one whose gradient is ours or missing."""
+        return [
+            grad.record
+            if type(grad) is RecordedGrad and grad.record.table is table and not table.is_released
+            else None
+            if grad is None
+            else self.current(table)
+            for table, grad in zip(tables, [table.parameter.grad for table in tables], strict=True)
+        ]
 
     def open(self, table: ShardedTable) -> TableGradient:
         """The table's gradient, which is zero if it had none."""
@@ -81,12 +89,16 @@ class Gradients:
             table.parameter.grad = RecordedGrad(record, self)
         return record
 
-    def add(self, tables: Iterable[ShardedTable], lookup: Lookup | None) -> None:
+    def add(self, tables: Sequence[ShardedTable], lookup: Lookup | None) -> None:
         """Add a lookup, or nothing where this rank holds none of the rows, to the gradients of these tables."""
         held = set(lookup.layout.tables) if lookup else set()
+        is_alone, own = self._ranks.size == 1, [lookup] if lookup else []
         for table in tables:
+            if is_alone and table.parameter.grad is None:
+                table.parameter.grad = RecordedGrad(TableGradient(table, None, own), self)
+                continue
             record = self.open(table)
-            if self._ranks.size > 1 and table.replicated:
+            if not is_alone and table.replicated:
                 assert lookup is not None
                 record.pending_lookups.append(lookup)
                 self._may_be_pending = True
@@ -147,7 +159,7 @@ class Gradients:
             number: _Pending(
                 bool(record.pending_lookups), record.pending_dense is not None, sorted(record.pending_sums)
             )
-            for number, record in enumerate(map(self.current, self._tables))
+            for number, record in enumerate(self.of(self._tables))
             if record is not None
             and (
                 record.pending_lookups
@@ -181,7 +193,7 @@ class Gradients:
                     record.pending_lookups = []
                     record.add(lookup)
             self._may_be_pending, self._have_met = not replicas, False
-            for record in filter(None, map(self.current, self._tables)):
+            for record in filter(None, self.of(self._tables)):
                 record.agreed_in = agreed_in
 
     def _average_sums(self, record: TableGradient, numbers: list[int]) -> None:
@@ -212,7 +224,7 @@ class Gradients:
             return
 
         def standing() -> tuple[list[bool], list[int], bool]:
-            return list(map(self.exists, tables)), [table.edits for table in tables], self._is_unsettled()
+            return list(map(bool, self.of(tables))), [table.edits for table in tables], self._is_unsettled()
 
         place = f"the optimizer step of '{tables[0].name}'"
         everyones = self._rendezvous.gather(place, standing)
@@ -232,24 +244,21 @@ class Gradients:
                     "It is sharded, so make the same change on every rank."
                 )
 
-    def final(self, tables: Sequence[ShardedTable]) -> list[Gradient]:
+    def final(self, records: Sequence[TableGradient]) -> list[Gradient]:
         """The gradients of the global batch, for an update of this rank's shards. `begin_update` comes first."""
-        for table in tables:
-            table.writes += 1
-        return [self.open(table).for_kernel() for table in tables]
-
-    def scale(self, table: ShardedTable, factor: Tensor | float) -> None:
-        self.open(table).scale(factor)
+        for record in records:
+            record.table.writes += 1
+        return for_kernels(records)
 
     def settle(self) -> None:
         """Make sure that no part of a gradient is still on its way. The other ranks need not be doing the same."""
         if self._ranks.size > 1 and self._is_unsettled():
             self._ask(("settle",), "the tables' gradients")
 
-    def before_edit(self, record: TableGradient) -> None:
+    def before_edit(self, *records: TableGradient) -> None:
         """Let a rank that still wants the unchanged gradients have them. Once will do for all tables of a step."""
         self.settle()
-        if record.table.held is not None and not self._have_met:
+        if not self._have_met and [record for record in records if record.table.held is not None]:
             self._have_met = True
             self._rendezvous.meet("a change to the tables' gradients")
 
@@ -268,7 +277,19 @@ class Gradients:
         if record.squares is None:
             self._ask(("squares",), "the norms of the tables' gradients")
         assert record.squares is not None
-        return record.squares.sqrt().float()
+        squares, index = record.squares
+        return squares.values[index].sqrt().float()
+
+    def two_norms(self, records: Sequence[TableGradient]) -> list[Tensor]:
+        """`norm` for many tables, in a number of launches that does not depend on how many."""
+        self.settle()
+        with unguarded():
+            are_current = self.of([record.table for record in records]) == list(records)
+        if not are_current or [record for record in records if record.dense_values is not None]:
+            return [self.norm(record, 2.0) for record in records]
+        if None in [record.squares for record in records]:
+            self._ask(("squares",), "the norms of the tables' gradients")
+        return norms.of_measured(records)
 
     def _ask(self, job: tuple[Any, ...], what: str) -> Any:
         request = Request(self._server, job, what, digest(job))
@@ -276,7 +297,7 @@ class Gradients:
 
     def serve(self, job: tuple[Any, ...]) -> Any:
         with unguarded():
-            edits = [record and record.edits for record in map(self.current, self._tables)]
+            edits = [record and record.edits for record in self.of(self._tables)]
         if job != ("settle",) and any(other != edits for other in self._ranks.gather(edits)):
             raise RuntimeError(
                 "The ranks are out of step: only some asked for the norm of a table's gradient, and the others have "
@@ -295,11 +316,11 @@ class Gradients:
                 case ("rows", number, order):
                     return norms.of_rows(self.open(self._tables[number]), order, self._ranks)
                 case _:
-                    return norms.measure(list(filter(None, map(self.current, self._tables))), self._kernel, self._ranks)
+                    return norms.measure(list(filter(None, self.of(self._tables))), self._kernel, self._ranks)
 
     def lend(self, key: int) -> Values | None:
         """This rank's shard of a gradient whose values only another rank has asked for."""
         with unguarded():
-            records = [record for record in map(self.current, self._tables) if record and record.table.held]
+            records = [record for record in self.of(self._tables) if record and record.table.held]
         shown = next((record.shown() for record in records if digest(record.key()) == key), None)
         return shown.held if isinstance(shown, TableTensor) else None

@@ -1,13 +1,14 @@
 """What ``weight.grad`` is for a fused table."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, Protocol
 
 import torch
 from torch import Tensor
 from torch.utils._pytree import tree_map_only
 
-from lightning_rec.strategies.fused_optim.table_gradient import TableGradient
+from lightning_rec._compat.torch import allow_in_foreach, is_clipping_by_value
+from lightning_rec.strategies.fused_optim.table_gradient import TableGradient, scale_all
 from lightning_rec.strategies.weights.operators import describes, is_in_place, name_of
 
 _CHANGES_NOTHING = frozenset({"contiguous", "detach_", "float"})
@@ -18,9 +19,11 @@ class Owner(Protocol):
 
     def settle(self) -> None: ...
 
-    def before_edit(self, record: TableGradient) -> None: ...
+    def before_edit(self, *records: TableGradient) -> None: ...
 
     def norm(self, record: TableGradient, order: float) -> Tensor: ...
+
+    def two_norms(self, records: Sequence[TableGradient]) -> list[Tensor]: ...
 
     def add_dense(self, record: TableGradient, grad: Tensor) -> None: ...
 
@@ -85,6 +88,9 @@ class RecordedGrad(Tensor):
         return func(*args, **kwargs)
 
 
+allow_in_foreach(RecordedGrad)
+
+
 def _set_data(grad: RecordedGrad, new: Tensor) -> None:
     """The old values stay with whoever holds them."""
     if isinstance(new, RecordedGrad) and new.record.table is grad.record.table:
@@ -110,11 +116,22 @@ def _norm(
 
 
 def _scale(grad: RecordedGrad, factor: Tensor | float) -> Any:
+    return NotImplemented if _scale_all([grad], factor) is NotImplemented else grad
+
+
+def _scale_all(grads: list[RecordedGrad], factor: Tensor | float) -> Any:
     if isinstance(factor, Tensor) and factor.numel() != 1:
         return NotImplemented
-    grad.owner.before_edit(grad.record)
-    grad.record.scale(factor)
-    return grad
+    records = [grad.record for grad in grads]
+    grads[0].owner.before_edit(*records)
+    scale_all(records, factor)
+    return grads
+
+
+def _norms(grads: list[RecordedGrad], ord: Any = 2, dtype: torch.dtype | None = None) -> list[Tensor]:
+    if ord != 2 or dtype is not None:
+        return [torch.linalg.vector_norm(grad, ord, dtype=dtype) for grad in grads]
+    return grads[0].owner.two_norms([grad.record for grad in grads])
 
 
 def _divide(grad: RecordedGrad, divisor: Tensor | float, **options: Any) -> Any:
@@ -132,14 +149,20 @@ def _clamp(grad: RecordedGrad, *args: Any, **options: Any) -> Any:
     return grad
 
 
+def _clamp_all(grads: list[RecordedGrad], limit: float) -> Any:
+    if not is_clipping_by_value():
+        return NotImplemented
+    return [_clamp(grad, -abs(limit), abs(limit)) for grad in grads]
+
+
 def _zero(grad: RecordedGrad) -> RecordedGrad:
     grad.record.zero()
     return grad
 
 
-def _unscale(grad: RecordedGrad, found_inf: Tensor, inverse_scale: Tensor) -> None:
-    found_inf.masked_fill_(~_norm(grad).isfinite(), 1.0)
-    _scale(grad, inverse_scale)
+def _unscale(grads: list[RecordedGrad], found_inf: Tensor, inverse_scale: Tensor) -> Any:
+    found_inf.masked_fill_(~torch.stack(_norms(grads)).isfinite().all(), 1.0)
+    return _scale_all(grads, inverse_scale)
 
 
 class _Uniform(Tensor):
@@ -163,9 +186,15 @@ def _test(if_finite: bool) -> Callable[[RecordedGrad], Any]:
 
 
 def _on_list(func: Any, operation: Callable[..., Any], tensors: list[Tensor], *args: Any, **kwargs: Any) -> Any:
-    plain = [tensor for tensor in tensors if not isinstance(tensor, RecordedGrad)]
-    theirs = iter((func(plain, *args, **kwargs) if plain else None) or ())
-    return [operation(t, *args, **kwargs) if isinstance(t, RecordedGrad) else next(theirs, None) for t in tensors]
+    owners = [tensor.owner if type(tensor) is RecordedGrad else None for tensor in tensors]
+    results = {}
+    for owner in dict.fromkeys(owners):
+        own = [tensor for tensor, other in zip(tensors, owners, strict=True) if other is owner]
+        result = (func if owner is None else operation)(own, *args, **kwargs)
+        if result is NotImplemented:
+            result = func(list(map(_values, own)), *args, **kwargs)  # type: ignore[arg-type]
+        results[owner] = iter(result or own)
+    return list(map(next, [results[owner] for owner in owners]))
 
 
 _OPERATIONS: dict[str, Callable[..., Any]] = {
@@ -182,8 +211,10 @@ _OPERATIONS: dict[str, Callable[..., Any]] = {
     "isfinite": _test(True),
 }
 _ON_LISTS: dict[str, Callable[..., Any]] = {
-    "_foreach_norm": _norm,
-    "_foreach_mul_": _scale,
-    "_foreach_zero_": _zero,
+    "_foreach_norm": _norms,
+    "_foreach_mul_": _scale_all,
+    "_foreach_clamp_min_": _clamp_all,
+    "_foreach_clamp_max_": _clamp_all,
+    "_foreach_zero_": lambda grads: list(map(_zero, grads)),
     "_amp_foreach_non_finite_check_and_unscale_": _unscale,
 }

@@ -54,5 +54,5 @@ def average_over_ranks(gradients: Sequence[Gradient], kernel: NativeKernel, rank
 
 
 def _mark(marks: Tensor, lookup: Lookup, first_marks: list[int]) -> None:
-    first = per_id(lookup, first_marks)
-    marks.index_fill_(0, (first + lookup.ids).where((first >= 0) & (lookup.ids >= 0), len(marks) - 1), 1.0)
+    first = per_id(lookup.ids, lookup.offsets, first_marks)
+    marks.index_fill_(0, (first + lookup.ids).where((lookup.ids >= 0) & (first >= 0), len(marks) - 1), 1.0)

@@ -12,7 +12,7 @@ from lightning_rec.strategies.fused_optim.rules import STATE_NAMES, Group
 from lightning_rec.strategies.tables.table import ShardedTable
 from lightning_rec.tbe.backends.protocol import Backend
 from lightning_rec.tbe.idle import IdleRows
-from lightning_rec.tbe.spec import Idle, Rule, Step
+from lightning_rec.tbe.spec import Rule
 from lightning_rec.tbe.storage import allocate
 
 
@@ -32,13 +32,16 @@ class TableState:
         self._optimizer, self._table, self._backend = optimizer, table, backend
         self._adopted: dict[str, Tensor] = {}
         self.idle_rows: IdleRows | None = None
+        self.no_momentum_yet = False
 
     def tensors(self, group: Group, rule: Rule) -> tuple[Tensor, ...]:
         """Makes those that are missing, and takes in those that someone else put there. Rows at rest may lag."""
         state = self._optimizer.state[self._table.parameter]
-        if not isinstance(dict.get(state, "step"), Tensor):
+        counter = dict.get(state, "step")
+        # It is read at every step, so it stays on the host under ``fused`` and ``capturable`` too.
+        if not (isinstance(counter, Tensor) and counter.is_cpu):
             taken, is_sparse_adam = steps_taken(state), isinstance(self._optimizer, torch.optim.SparseAdam)
-            state["step"] = taken if is_sparse_adam else torch.tensor(float(taken))
+            state["step"] = taken if is_sparse_adam else torch.tensor(float(taken), device="cpu")
         tensors: tuple[Tensor, ...] = ()
         for index, name in enumerate(STATE_NAMES[rule]):
             given: Any = dict.get(state, name)
@@ -73,17 +76,15 @@ class TableState:
             given = given.to_dense()
         return tensor.copy_(given if given.shape == shape and type(given) is Tensor else table.local_part(given))
 
-    def idle(self, step: Step) -> Idle:
-        """Count a step that sweeps, and say which rows."""
-        table = self._table
+    def start_sweeping(self) -> None:
+        table, states = self._table, self._optimizer.state
         if self.idle_rows is None:
             # Replicas must keep the same bits, even if only one rank reads their state.
             has_replicas = table.placement.replicated and len(table.placement.shards) > 1
-            self.idle_rows = IdleRows(table.local.weight, may_rest=not has_replicas)
-        states = self._optimizer.state
-        if type(states[table.parameter]) is not _SettledOnUse:
-            states[table.parameter] = _SettledOnUse(states[table.parameter], self.settle)
-        return self.idle_rows.advance(step)
+            stamps = allocate([len(table.local.weight)], torch.int32, table.local.weight.device)
+            self.idle_rows = IdleRows(stamps, may_rest=not has_replicas)
+        if type(states[table.parameter]) is not SettledOnUse:
+            states[table.parameter] = SettledOnUse(states[table.parameter], self.settle)
 
     def settle(self) -> None:
         """Give every row the state that torch would have."""
@@ -93,7 +94,7 @@ class TableState:
     def stop_sweeping(self) -> None:
         self.settle()
         self.idle_rows, states = None, self._optimizer.state
-        if type(states.get(self._table.parameter)) is _SettledOnUse:
+        if type(states.get(self._table.parameter)) is SettledOnUse:
             states[self._table.parameter] = dict(states[self._table.parameter])
 
 
@@ -103,7 +104,7 @@ def _fits(given: Tensor | None, shape: tuple[int, int], device: torch.device) ->
 
 
 def _settling(name: str) -> Callable[..., Any]:
-    def method(self: "_SettledOnUse", *args: Any) -> Any:
+    def method(self: "SettledOnUse", *args: Any) -> Any:
         if not args or args[0] != "step":
             self.settle()
         return getattr(dict, name)(self, *args)
@@ -111,7 +112,7 @@ def _settling(name: str) -> Callable[..., Any]:
     return method
 
 
-class _SettledOnUse(dict[str, Any]):
+class SettledOnUse(dict[str, Any]):
     """A table's entry in ``optimizer.state``, which brings its tensors up to date before it hands one out."""
 
     def __init__(self, state: Mapping[str, Any], settle: Callable[[], None]) -> None:
@@ -132,5 +133,5 @@ class _SettledOnUse(dict[str, Any]):
 def with_plain_entries(optimizer: Optimizer, saved: dict[str, Any]) -> None:
     """A hook for ``state_dict()``, which would hand out the optimizer's own entries."""
     for key, entry in saved["state"].items():
-        if type(entry) is _SettledOnUse:
+        if type(entry) is SettledOnUse:
             saved["state"][key] = dict(entry)

@@ -1,26 +1,71 @@
 """Makes an ordinary optimizer's ``step()`` update the fused tables that are among its parameters."""
 
 from collections.abc import Callable, Container, Iterable, Iterator, Sequence
-from typing import Any
+from contextlib import nullcontext
+from functools import partial
+from itertools import chain
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 from torch.optim import Optimizer
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 
+from lightning_rec._common.profiling import span
 from lightning_rec.optim.split import parts_of
+from lightning_rec.strategies.fused_optim.dense import DenseGroups, DenseStep, DenseUpdates
 from lightning_rec.strategies.fused_optim.gradients import Gradients
-from lightning_rec.strategies.fused_optim.rules import Group, fused_step, has_fused_form, no_fused_form, only_lazy
+from lightning_rec.strategies.fused_optim.rules import Group, fused_step, has_fused_form
 from lightning_rec.strategies.fused_optim.state import TableState, steps_taken, with_plain_entries
+from lightning_rec.strategies.fused_optim.stepping import GroupSteps
 from lightning_rec.strategies.fused_optim.sweep_meter import SweepMeter
+from lightning_rec.strategies.fused_optim.table_gradient import TableGradient, scale_all
 from lightning_rec.strategies.tables.kernels import Kernels
 from lightning_rec.strategies.tables.table import ShardedTable, unguarded
-from lightning_rec.tbe.idle import needs_sweep
-from lightning_rec.tbe.spec import Gradient, Rule, Step
+from lightning_rec.tbe import scalars as step_scalars
+from lightning_rec.tbe.spec import Gradient, Step
 
-__all__ = ["FusedUpdates", "steps_taken", "uses"]
+__all__ = ["FusedUpdates", "PreparedStep", "after_closure", "steps_taken", "uses"]
 
 Use = tuple[Optimizer, Group, ShardedTable]
+_Arguments = tuple[tuple[Any, ...], dict[str, Any]] | None
+
+
+class PreparedStep(NamedTuple):
+    """All that our kernels do in one optimizer's step."""
+
+    optimizer: Optimizer
+    groups: list[GroupSteps]
+    updates: list[tuple[Gradient, Step]]
+    dense_groups: DenseGroups
+    dense: DenseStep | None
+
+    def launches(self) -> object:
+        """Equal for steps that differ only in their scalars."""
+        steps, calls = [step for _, step in self.updates], self.dense.calls if self.dense else {}
+        tensors = [
+            *[gradient.table.weight for gradient, _ in self.updates],
+            *chain.from_iterable([step.state for step in steps]),
+            *[step.idle.stamps for step in steps if step.idle],
+            *chain.from_iterable([tensors for tensors, _ in calls.values()]),
+        ]
+        rules = [step.rule for step in steps], {rule: rows for rule, (_, rows) in calls.items()}
+        return list(map(Tensor.data_ptr, tensors)), rules, step_scalars.distinct_decays(self.updates)
+
+
+def after_closure(action: Callable[[], None], args: tuple[Any, ...], kwargs: dict[str, Any]) -> _Arguments:
+    """The result for a step pre-hook that wants ``action`` to run once the gradients are there."""
+    closure: Callable[[], Any] | None = args[1] if len(args) > 1 else kwargs.get("closure")
+    if closure is None:
+        action()
+        return None
+
+    def both() -> Any:
+        loss = closure()
+        action()
+        return loss
+
+    return ((args[0], both, *args[2:]), kwargs) if len(args) > 1 else (args, {**kwargs, "closure": both})
 
 
 def uses(optimizers: Iterable[Optimizer], tables: Iterable[ShardedTable]) -> Iterator[Use]:
@@ -57,6 +102,10 @@ class FusedUpdates:
         self._hidden: list[tuple[Tensor, Tensor | None]] = []
         self._states: dict[ShardedTable, dict[Optimizer, TableState]] = {table: {} for table in tables}
         self._meters: dict[Optimizer, SweepMeter] = {}
+        self._groups: dict[tuple[Optimizer, int], GroupSteps] = {}
+        self._dense: dict[Optimizer, DenseUpdates] = {}
+        self.captured: list[tuple[PreparedStep, Tensor]] | None = None
+        """While a graph is captured, steps are listed here with their scalars, and not counted."""
         self._hooked: set[Optimizer] = set()
         self._stepped = False
         # Dynamo meets the hooks in a compiled step, and cannot trace a recorded gradient.
@@ -82,13 +131,21 @@ class FusedUpdates:
             if hasattr(each, "_optimizer_state_dict_post_hooks"):
                 self._handles.append(each.register_state_dict_post_hook(with_plain_entries, prepend=True))
 
-    def _before_any_step(self, optimizer: Optimizer, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+    def _before_any_step(self, optimizer: Optimizer, args: tuple[Any, ...], kwargs: dict[str, Any]) -> _Arguments:
         """torch runs its global hooks first, and then the optimizer's own, those that are added here included."""
         if optimizer in self._hooked:
-            return
+            return None
         # One of an unknown class may be a wrapper, around the optimizer that has the table.
         if any(has_fused_form(part) or table in self._strays for part, _, table in uses([optimizer], self._tables)):
             self._hook(optimizer)
+        if optimizer in self._hooked or not self._kernels.native.faults.is_late:
+            return None
+        return after_closure(partial(self._wait_for_faults, optimizer), args, kwargs)
+
+    def _wait_for_faults(self, optimizer: Optimizer) -> None:
+        if self.captured is not None:
+            raise RuntimeError(f"{type(optimizer).__name__} has no fused form")
+        self._kernels.native.faults.wait()
 
     def _unowned(self) -> set[ShardedTable]:
         return set(self._tables) - {table for _, _, table in uses(self._hooked, self._tables)}
@@ -124,22 +181,8 @@ class FusedUpdates:
             states[optimizer] = TableState(optimizer, table, backend)
         return states[optimizer]
 
-    def _before_step(
-        self, optimizer: Optimizer, args: tuple[Any, ...], kwargs: dict[str, Any]
-    ) -> tuple[tuple[Any, ...], dict[str, Any]] | None:
-        closure: Callable[[], Any] | None = args[1] if len(args) > 1 else kwargs.get("closure")
-        if closure is None:
-            self._update(optimizer)
-            return None
-
-        def closure_then_update() -> Any:
-            loss = closure()
-            self._update(optimizer)
-            return loss
-
-        if len(args) > 1:
-            return (args[0], closure_then_update, *args[2:]), kwargs
-        return args, {**kwargs, "closure": closure_then_update}
+    def _before_step(self, optimizer: Optimizer, args: tuple[Any, ...], kwargs: dict[str, Any]) -> _Arguments:
+        return after_closure(partial(self._update, optimizer), args, kwargs)
 
     def _after_step(self, optimizer: Optimizer, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
         with unguarded():
@@ -149,76 +192,107 @@ class FusedUpdates:
         self._stepped = True
 
     def _update_tables(self, optimizer: Optimizer) -> None:
-        with torch.no_grad(), unguarded():
-            self._kernels.native.faults.wait()
-            table_of, exists = self._table_of.get, self._gradients.exists
-            own = (table_of(id(p)) for group in optimizer.param_groups for p in group["params"])
-            self._gradients.begin_update(list(filter(None, own)))
-            groups = [
-                (group, [table for p in group["params"] if (table := table_of(id(p))) and exists(table)])
-                for group in optimizer.param_groups
-            ]
-            due = [table for _, tables in groups for table in tables]
+        with torch.no_grad(), unguarded(), span("update"):
+            faults, groups = self._kernels.native.faults, optimizer.param_groups
+            owned = [list(filter(None, map(self._table_of.get, map(id, group["params"])))) for group in groups]
             # The loss scaler leaves unscaling and skipping to optimizers that were built with fused=True.
             grad_scale, found_inf = getattr(optimizer, "grad_scale", None), getattr(optimizer, "found_inf", None)
-            if due and (found_inf is None or not found_inf.item()):
+            dense_groups = self._dense_groups(optimizer, owned)
+            dense = self._dense_step(optimizer, dense_groups) if found_inf is None else "it has a loss scaler"
+            if isinstance(dense, str):
+                if self.captured is not None:
+                    raise RuntimeError(dense)
+                faults.wait()
+            else:
+                faults.poll()
+            self._gradients.begin_update(list(chain.from_iterable(owned)))
+            records = [list(filter(None, self._gradients.of(tables))) for tables in owned]
+            due = list(chain.from_iterable(records))
+            hidden = [record.table.parameter for record in due]
+            if found_inf is None or not (due and found_inf.item()):
                 if grad_scale is not None:
-                    for table in due:
-                        self._gradients.scale(table, grad_scale.reciprocal())
-                gradients = self._gradients.final(due)
-                steps = [step for group, tables in groups if tables for step in self._steps(optimizer, group, tables)]
-                self._apply(optimizer, due, list(zip(gradients, steps, strict=True)))
-            # With no gradient, torch's own step passes the tables by.
-            self._hidden = [(table.parameter, table.parameter.grad) for table in due]
-            for parameter, _ in self._hidden:
+                    scale_all(due, grad_scale.reciprocal())
+                own = [self._group_steps(optimizer, group, r) for group, r in zip(groups, records, strict=True) if r]
+                steps = list(chain.from_iterable([group.prepare(self._lazy) for group in own]))
+                updates = list(zip(self._gradients.final(due), steps, strict=True))
+                prepared = PreparedStep(
+                    optimizer, own, updates, dense_groups, None if isinstance(dense, str) else dense
+                )
+                self._launch(prepared)
+                hidden += prepared.dense.weights() if prepared.dense else []
+            # With no gradient, torch's own step passes these by.
+            self._hidden = [(parameter, parameter.grad) for parameter in hidden]
+            for parameter in hidden:
                 parameter.grad = None
 
-    def _apply(self, optimizer: Optimizer, due: list[ShardedTable], updates: list[tuple[Gradient, Step]]) -> None:
-        self._kernels.update(updates)
+    def _dense_groups(self, optimizer: Optimizer, owned: Sequence[Sequence[ShardedTable]]) -> DenseGroups:
+        if not self._kernels.defers_checks:
+            return []
+        fused = set(map(id, [table.parameter for tables in owned for table in tables if not table.is_released]))
+        return [
+            (
+                group,
+                [
+                    (p, p.grad)
+                    for p, key in zip(own, map(id, own), strict=True)
+                    if key not in fused and p.grad is not None
+                ],
+            )
+            for group in optimizer.param_groups
+            for own in [group["params"]]
+        ]
+
+    def _dense_step(self, optimizer: Optimizer, groups: DenseGroups) -> DenseStep | str:
+        if not self._kernels.defers_checks:
+            return "a table is on FBGEMM's kernel"
+        if optimizer not in self._dense:
+            self._dense[optimizer] = DenseUpdates(optimizer, self._kernels.ranks.device)
+        return self._dense[optimizer].prepare(groups)
+
+    def _group_steps(self, optimizer: Optimizer, group: Group, records: Sequence[TableGradient]) -> GroupSteps:
+        tables, known = [record.table for record in records], self._groups.get((optimizer, id(group)))
+        if known is None or known.tables != tables:
+            known = GroupSteps(optimizer, group, tables, [self._state(optimizer, table) for table in tables])
+            # Loading a state dict replaces the groups.
+            present = set(map(id, optimizer.param_groups))
+            self._groups = {k: v for k, v in self._groups.items() if k[0] is not optimizer or k[1] in present}
+            self._groups[optimizer, id(group)] = known
+        return known
+
+    def _launch(self, prepared: PreparedStep) -> None:
+        optimizer, groups, updates, _, dense = prepared
+        native = self._kernels.native
+        scalars = step_scalars.on_device(updates, native.device, dense.steps if dense else ())
+        self._kernels.update(updates, scalars)
         # A shard that got no id in this step is swept too.
-        swept = {table: update for table, update in zip(due, updates, strict=True) if update[1].idle}
-        if not swept:
-            return
-        if optimizer not in self._meters:
-            self._meters[optimizer] = SweepMeter(self._kernels.ranks, list(swept))
-        with self._meters[optimizer].timing():
-            self._kernels.native.sweep(list(swept.values()))
-
-    def _steps(self, optimizer: Optimizer, group: Group, tables: Sequence[ShardedTable]) -> list[Step]:
-        """Count a step for each table. This runs for every table at every step, so it shares what it can."""
-        if obstacle := no_fused_form(optimizer, group):
-            raise _unplanned(tables[0], obstacle)
-        lazy_if_sparse = [only_lazy(optimizer, group, sparse) for sparse in (False, True)]
-        has_momentum, entries = bool(group.get("momentum")), [optimizer.state[table.parameter] for table in tables]
-        shared: dict[tuple[int, bool, bool], tuple[Step, bool]] = {}
-        steps = []
-        for table, entry in zip(tables, entries, strict=True):
-            table.follow_parameter()
-            table.lazy = table in self._lazy or lazy_if_sparse[table.module.sparse]
-            key = steps_taken(entry) + 1, table.lazy, has_momentum and dict.get(entry, "momentum_buffer") is None
-            if key not in shared:
-                step = fused_step(optimizer, group, *key)
-                shared[key] = step, not table.lazy and needs_sweep(step.rule, step.coefficients)
-            step, sweeps = shared[key]
-            if step.rule is Rule.ROW_WISE_ADAGRAD and table.placement.splits_columns:
-                raise _unplanned(table, "row-wise Adagrad on a column-wise table")
-            state = self._state(optimizer, table)
-            step = Step(step.rule, step.coefficients, state.tensors(group, step.rule), step.number)
-            if sweeps:
-                step = step._replace(idle=state.idle(step))
-            elif state.idle_rows:
-                state.stop_sweeping()
-            steps.append(step)
-        if isinstance(optimizer, torch.optim.SparseAdam):
-            for entry in entries:
-                entry["step"] += 1
+        tables = chain.from_iterable([group.tables for group in groups])
+        if swept := [table for table, (_, step) in zip(tables, updates, strict=True) if step.idle]:
+            if optimizer not in self._meters:
+                self._meters[optimizer] = SweepMeter(self._kernels.ranks, swept)
+            with self._meters[optimizer].timing() if self.captured is None else nullcontext():
+                native.sweep(updates, scalars)
+        if dense:
+            dense.launch(native, scalars, len(updates))
+        if self.captured is None:
+            self.count(prepared)
         else:
-            torch._foreach_add_([entry["step"] for entry in entries], 1)
-        return steps
+            self.captured.append((prepared, scalars))
 
+    def prepare_again(self, captured: PreparedStep) -> PreparedStep | None:
+        """The next step on the same gradients, or None if it needs other launches than that one."""
+        optimizer, groups, updates, dense_groups, _ = captured
+        present = set(map(id, optimizer.param_groups))
+        if not present.issuperset(map(id, [group for group, _ in dense_groups])):
+            return None
+        with torch.no_grad(), unguarded():
+            steps = chain.from_iterable([group.prepare(self._lazy) for group in groups])
+            dense = self._dense_step(optimizer, dense_groups)
+        again = list(zip([gradient for gradient, _ in updates], steps, strict=True))
+        return None if isinstance(dense, str) else captured._replace(updates=again, dense=dense)
 
-def _unplanned(table: ShardedTable, obstacle: str) -> ValueError:
-    return ValueError(
-        f"Table '{table.name}' was planned as fused, but is now to be updated by {obstacle}, which has no fused "
-        "form. Give the table its optimizer in configure_optimizers(), so that the plan allows for it."
-    )
+    def count(self, prepared: PreparedStep) -> None:
+        """Call once for each step that has been launched or replayed."""
+        undos = [group.count() for group in prepared.groups]
+        undos += [self._dense[prepared.optimizer].count(prepared.dense)] if prepared.dense else []
+        for undo in undos:
+            self._kernels.native.faults.if_skipped(undo)

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor, nn
 
 from lightning_rec.strategies.lookup.plan import LookupSpec
-from lightning_rec.strategies.tables.jagged_ids import FeatureSpec, JaggedIds, as_ids
+from lightning_rec.strategies.tables.jagged_ids import FeatureSpec, JaggedIds, as_ids, count_of
 from lightning_rec.strategies.tables.table import ShardedTable
 
 
@@ -44,6 +44,8 @@ class ModuleAdapter:
     """Whether `output` takes one tensor for all features, or one for each."""
     joinable = False
     """Whether calls gain from being joined with those of other modules."""
+    defers_checks = False
+    """As `Kernels.defers_checks`."""
 
     def unpack(self, *args: Any) -> Call:
         raise NotImplementedError
@@ -53,6 +55,10 @@ class ModuleAdapter:
 
     def read(self, call: Call) -> JaggedIds:
         raise NotImplementedError
+
+    def paddable(self, *args: Any) -> tuple[list[Tensor], list[Tensor | None]]:
+        """Of a call's tensors: the ids and weights that could be buffers with room to spare, and all the others."""
+        return [], list(self.unpack(*args).tensors)
 
     def output(self, embeddings: Sequence[Tensor], call: Call, *args: Any) -> Any:
         raise NotImplementedError
@@ -76,7 +82,7 @@ class EmbeddingAdapter(ModuleAdapter):
 
     def read(self, call: Call) -> JaggedIds:
         ids = as_ids(call.tensors[0], [self.name])
-        return JaggedIds(ids, 1, bounds=[0, len(ids)])
+        return JaggedIds(ids, 1, bounds=[0, ids.numel()])
 
     def output(self, embeddings: Sequence[Tensor], call: Call, input: Tensor) -> Tensor:
         # As a view, the result could not be changed in place under another grad mode, which torch's own can.
@@ -90,30 +96,28 @@ class EmbeddingBagAdapter(ModuleAdapter):
 
     def __init__(self, table: ShardedTable, module: nn.EmbeddingBag) -> None:
         self.name, self._table, self._module = table.name, table, module
-        self.spec = LookupSpec((FeatureSpec(table.name, table, module.mode == "mean"),), pooled=True)
+        self.spec = LookupSpec((FeatureSpec(table.name, table, module.mode == "mean", table.padding_row),), pooled=True)
 
     def unpack(self, input: Tensor, offsets: Tensor | None, weights: Tensor | None) -> Call:
         options = self._module.mode == "mean", self._table.padding_row, self._module.include_last_offset
         return Call(options, (_tensor(input, self.name), offsets, weights))
 
     def spec_of(self, call: Call) -> LookupSpec:
-        return LookupSpec((FeatureSpec(self.name, self._table, call.options[0]),), True, call.tensors[2] is not None)
+        return LookupSpec((FeatureSpec(self.name, self._table, *call.options[:2]),), True, call.tensors[2] is not None)
 
     def read(self, call: Call) -> JaggedIds:
-        (_, padding, has_last_offset), (input, offsets, weights) = call
+        (_, _, has_last_offset), (input, offsets, weights) = call
         assert input is not None
-        ids = as_ids(input, [self.name])
+        ids, count = as_ids(input, [self.name]), count_of(input)
         if weights is not None:
             refuse_weighted_mean(self.spec_of(call).features)
             weights = as_weights(weights, input, self.name)
-        bags = JaggedIds(ids, 1, self._all_offsets(input, offsets, has_last_offset), weights, [0, len(ids)])
-        if padding is None:
-            return bags
-        bags.check_lengths([self.name])
-        kept = ids != padding
-        kept_before = nn.functional.pad(kept.cumsum(0), (1, 0))
-        ids = ids[kept]
-        return JaggedIds(ids, 1, kept_before[bags.offsets], None if weights is None else weights[kept], [0, len(ids)])
+        bounds = [0, ids.numel()] if count is None else None
+        return JaggedIds(ids, 1, self._all_offsets(input, offsets, has_last_offset), weights, bounds, count)
+
+    def paddable(self, *args: Any) -> tuple[list[Tensor], list[Tensor | None]]:
+        input, offsets, weights = self.unpack(*args).tensors
+        return [tensor for tensor in (input, weights) if tensor is not None], [offsets]
 
     def _all_offsets(self, input: Tensor, offsets: Tensor | None, has_last_offset: bool) -> Tensor:
         if input.dim() == 2 and offsets is None:
@@ -124,6 +128,8 @@ class EmbeddingBagAdapter(ModuleAdapter):
                 "offsets. Give it 2-D ids alone, or 1-D ids with 1-D offsets."
             )
         offsets = offsets.long().contiguous()
+        if not has_last_offset and (count := count_of(input)) is not None:
+            return torch.cat([offsets, count])
         return offsets if has_last_offset else nn.functional.pad(offsets, (0, 1), value=len(input))
 
     def output(self, embeddings: Sequence[Tensor], call: Call, *args: Any) -> Tensor:

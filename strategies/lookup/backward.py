@@ -8,6 +8,8 @@ from collections import Counter
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from functools import partial
+from itertools import compress, repeat
+from operator import is_
 from typing import Any
 from weakref import finalize
 
@@ -161,16 +163,14 @@ class _Lookup(torch.autograd.Function):
     @torch.compiler.disable  # type: ignore[untyped-decorator]
     def backward(ctx: Any, *grads: Tensor | None) -> tuple[Tensor | None, ...]:
         given = {position: grad for position, grad in zip(ctx.positions, grads, strict=True) if grad is not None}
-        lookup, used, seen = ctx.lookup, [], {}
-        features = lookup.plan.spec.features
-        for position, (node, _) in zip(ctx.trainable, ctx.next_functions, strict=False):
-            if position in given or ALL in given:
-                use = _torch.use_of_gradient(node, features[position].table.parameter)
-                if use is _torch.Use.ACCUMULATE:
-                    used.append(position)
-                elif use is _torch.Use.VALUE:
-                    own = given[position] if position in given else lookup.columns(given[ALL])[position]
-                    seen[position] = _dense_gradient(lookup, position, own)
+        lookup, seen = ctx.lookup, {}
+        features, nodes = lookup.plan.spec.features, dict(zip(ctx.trainable, ctx.next_functions, strict=False))
+        reached = [position for position in ctx.trainable if position in given or ALL in given]
+        uses = _torch.uses_of_gradients([nodes[p][0] for p in reached], [features[p].table.parameter for p in reached])
+        used = list(compress(reached, map(is_, uses, repeat(_torch.Use.ACCUMULATE))))
+        for position in compress(reached, map(is_, uses, repeat(_torch.Use.VALUE))):
+            own = given[position] if position in given else lookup.columns(given[ALL])[position]
+            seen[position] = _dense_gradient(lookup, position, own)
         if used:
             with unguarded():
                 ctx.backlog.receive(lookup, given, used)

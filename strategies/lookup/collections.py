@@ -2,6 +2,8 @@
 
 from collections.abc import Collection, Sequence
 from functools import partial
+from itertools import repeat
+from operator import is_, itemgetter
 from typing import Any
 
 import torch
@@ -11,12 +13,15 @@ from torchrec.modules.embedding_modules import get_embedding_names_by_table
 
 from lightning_rec._common.tables import members
 from lightning_rec._compat.lightning import is_profiler_hook
+from lightning_rec._compat.torch import in_transform
 from lightning_rec.strategies.lookup.adapters import Call, ModuleAdapter, as_weights, refuse_weighted_mean
 from lightning_rec.strategies.lookup.columns import split_columns
 from lightning_rec.strategies.lookup.modules import SHARDED_CLASSES, ShardedModule
 from lightning_rec.strategies.lookup.plan import LookupSpec
-from lightning_rec.strategies.tables.jagged_ids import FeatureSpec, JaggedIds, as_ids, offsets_of
-from lightning_rec.strategies.tables.table import ShardedTable
+from lightning_rec.strategies.tables.jagged_ids import FeatureSpec, JaggedIds, as_ids, count_of, offsets_of
+from lightning_rec.strategies.tables.table import ShardedTable, are_in_place
+
+_HOOKS = itemgetter("_forward_hooks", "_forward_pre_hooks", "_backward_hooks")
 
 
 class CollectionAdapter(ModuleAdapter):
@@ -40,20 +45,14 @@ class CollectionAdapter(ModuleAdapter):
         self.concatenated = self._pooled and not self._unfused
         self._names = tuple(feature.name for feature in fused)
         self._modules = (collection.embedding_bags if self._pooled else collection.embeddings)._modules
-        self._members = [(t, t.module, _options(t.module)) for t in tables if t not in unfused]
+        self._members = _Members(self._modules, [table for table in tables if table not in unfused])
         self._widths = [feature.table.width for feature in self._features]
         self._outputs = [output for outputs in get_embedding_names_by_table(configs) for output in outputs]
         self._with_ids = not self._pooled and collection.need_indices()
 
     def needs_its_members(self) -> bool:
         """Whether some fused table's module has to be called, because the user has hooked into it or changed it."""
-        for table, module, options in self._members:
-            if self._modules.get(table.name) is not module:
-                return True
-            hooked = module._forward_hooks or module._forward_pre_hooks or module._backward_hooks
-            if (hooked and _has_users_hooks(module)) or _options(module) != options or not table.fits_kernels():
-                return True
-        return False
+        return not self._members.are_untouched() and self._members.need_calls()
 
     def unpack(self, features: KeyedJaggedTensor) -> Call:
         if not isinstance(features, KeyedJaggedTensor):
@@ -73,9 +72,15 @@ class CollectionAdapter(ModuleAdapter):
         return Call(tuple(features.keys()), (features.values(), lengths, offsets, weights))
 
     def read(self, call: Call) -> JaggedIds:
-        return self._read(call, self._names)
+        return self._read(call, self._names, with_room=self.defers_checks and self._pooled)
 
-    def _read(self, call: Call, names: tuple[str, ...]) -> JaggedIds:
+    def paddable(self, *args: Any) -> tuple[list[Tensor], list[Tensor | None]]:
+        if not self.concatenated:
+            return super().paddable(*args)
+        values, lengths, offsets, weights = self.unpack(*args).tensors
+        return [tensor for tensor in (values, weights) if tensor is not None], [lengths, offsets]
+
+    def _read(self, call: Call, names: tuple[str, ...], with_room: bool = False) -> JaggedIds:
         keys, (values, lengths, offsets, weights) = call
         assert values is not None
         positions = None if keys == names else self._positions(keys, names)
@@ -84,17 +89,22 @@ class CollectionAdapter(ModuleAdapter):
                 f"'{self.name}' is weighted, but the batch has no weights. Give the KeyedJaggedTensor weights, or "
                 "build the collection with is_weighted=False."
             )
-        offsets = offsets if lengths is None else offsets_of(lengths.reshape(-1).long())
-        assert offsets is not None
+        sizes = offsets if lengths is None else lengths
+        assert sizes is not None
+        offsets = sizes if lengths is None else offsets_of(lengths.reshape(-1).long())
         weights = None if weights is None else as_weights(weights, values, self.name)
-        bags = JaggedIds(as_ids(values, keys), len(keys), offsets.long().contiguous(), weights)
+        bags = JaggedIds(as_ids(values, keys), len(keys), offsets.long().contiguous(), weights, count=count_of(values))
         if (len(offsets) - 1) % len(keys):
             raise ValueError(
                 f"'{self.name}' got {len(offsets) - 1} lengths for {len(keys)} features. Give every feature one "
                 "length for each sample."
             )
+        if self.defers_checks and (positions is not None or not self._pooled):
+            bags.take_bounds(sizes)
         if positions is None:
             return bags
+        if with_room:
+            return bags.gathered(positions)
         bags.check_lengths(keys)
         return bags.select(positions)
 
@@ -118,9 +128,13 @@ class CollectionAdapter(ModuleAdapter):
         every = offsets.diff() if given is None and offsets is not None else given
         assert every is not None
         lengths = dict(zip(keys, every.view(len(keys), every.numel() // len(keys)), strict=True))
+        names = tuple([feature.name for feature in self._features])
+        ids: Sequence[Tensor | None] = [None] * len(names)
+        if self._with_ids:
+            ids = self._read(call, names).ids.to(features.values().dtype).split(list(map(len, embeddings)))
         return {
-            output: JaggedTensor(values, features[name].values() if self._with_ids else None, lengths[name])
-            for output, (name, *_), values in zip(self._outputs, self._features, embeddings, strict=True)
+            output: JaggedTensor(values, own, lengths[name])
+            for output, name, values, own in zip(self._outputs, names, embeddings, ids, strict=True)
         }
 
     def _with_unfused(self, fused: Sequence[Tensor], call: Call) -> list[Tensor]:
@@ -135,8 +149,32 @@ class CollectionAdapter(ModuleAdapter):
         return embeddings
 
 
-def _options(module: nn.Module) -> tuple[Any, ...]:
-    return vars(module).get("mode"), module.padding_idx
+class _Members:
+    """The fused tables of a collection, and their modules as they were at set-up."""
+
+    def __init__(self, modules: dict[str, nn.Module], tables: list[ShardedTable]) -> None:
+        self._modules, self._tables, self._names = modules, tables, [table.name for table in tables]
+        self._own = [table.module for table in tables]
+        self._attributes = list(map(vars, self._own))
+        mode = ["mode"] if isinstance(self._own[0], nn.EmbeddingBag) else []
+        self._options_of = itemgetter("padding_idx", "max_norm", "scale_grad_by_freq", *mode)
+        self._options = list(map(self._options_of, self._attributes))
+
+    def _are_as_built(self) -> bool:
+        options = list(map(self._options_of, self._attributes))
+        return list(map(self._modules.get, self._names)) == self._own and options == self._options
+
+    def are_untouched(self) -> bool:
+        """The usual case, told with no call for each table."""
+        if not self._are_as_built() or in_transform() or any(map(any, map(_HOOKS, self._attributes))):
+            return False
+        weights = map(dict.get, [attributes["_parameters"] for attributes in self._attributes], repeat("weight"))
+        kept = [None if table.is_released else table.parameter for table in self._tables]
+        return all(map(is_, weights, kept)) and are_in_place(self._tables)
+
+    def need_calls(self) -> bool:
+        fit = all(table.fits_kernels() and not _has_users_hooks(table.module) for table in self._tables)
+        return not (fit and self._are_as_built())
 
 
 def _has_users_hooks(module: nn.Module) -> bool:

@@ -80,8 +80,10 @@ class Dispatcher:
             weights = bags.weights if bags.weights is not None and bags.weights.requires_grad else None
             if weights is not None and torch.is_grad_enabled():
                 bags.check_lengths(plan.names)
-                plan, pooled = self.plan(LookupSpec(spec.features, pooled=False)), bags
-                bags = JaggedIds(bags.ids, bags.features, bags.offsets)
+                bags = bags.trimmed()
+                pooled = bags.without(plan.padding, with_room=False) if plan.padding else bags
+                plan = self.plan(LookupSpec(spec.features, pooled=False))
+                bags = JaggedIds(pooled.ids, pooled.features, pooled.offsets)
             else:
                 pooled = None
             # The ids are read again at the update, by when the caller may have overwritten them.

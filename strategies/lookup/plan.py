@@ -2,11 +2,13 @@
 
 from collections import defaultdict
 from collections.abc import Hashable, Mapping, Sequence
+from contextlib import nullcontext
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
+from lightning_rec._common.profiling import Span, span
 from lightning_rec._common.ranks import digest
 from lightning_rec._compat.environment import require_matched_set
 from lightning_rec.strategies.exchange.shardings import Backward, LocalSharding, Piece, Sharding, TableWiseSharding
@@ -46,8 +48,11 @@ class LookupPlan:
             groups[self._sharding_key(feature, kernels)].append(position)
         self.shardings = [self._sharding(positions, kernels, gradients) for positions in groups.values()]
         # With other ranks about, a fault must be known before anything is sent, so that all can stop together.
-        alone = kernels.ranks.size == 1 and len(self.shardings) == 1
-        self.checked_by_kernel = alone and self.shardings[0][0].checks_its_input
+        self.checked_by_kernel = kernels.ranks.size == 1 and all(s.checks_its_input for s, _ in self.shardings)
+        self.with_room = kernels.defers_checks and spec.pooled
+        padding = [-1 if feature.padding is None else feature.padding for feature in spec.features]
+        self.padding = padding if spec.pooled and max(padding) >= 0 else None
+        """For each feature, the row to take out of its bags."""
 
     def _sharding_key(self, feature: FeatureSpec, kernels: Kernels) -> Hashable:
         table = feature.table
@@ -57,6 +62,7 @@ class LookupPlan:
 
     def _sharding(self, positions: list[int], kernels: Kernels, gradients: Gradients) -> tuple[Sharding, list[int]]:
         features, pooled, weighted = self.spec
+        features = tuple(feature._replace(padding=None) for feature in features) if pooled else features
         first = features[positions[0]].table
         if first.replicated:
             return LocalSharding([features[p] for p in positions], pooled, kernels, gradients), positions
@@ -75,24 +81,32 @@ class PendingLookup:
 
     def __init__(self, plan: LookupPlan, bags: JaggedIds, check_now: bool = False) -> None:
         """Check the ids, unless the kernel will. Nothing is sent yet."""
-        self.plan, self._bags = plan, bags
-        by_kernel = plan.checked_by_kernel and not check_now
-        if not (by_kernel and plan.spec.pooled):
+        by_kernel, with_room = plan.checked_by_kernel and not check_now, plan.with_room and not check_now
+        goes_as_it_is = plan.spec.pooled and len(plan.shardings) == 1 and not plan.padding
+        if not (with_room or (by_kernel and goes_as_it_is)):
             bags.check_lengths(plan.names)
         if not by_kernel:
             bags.check_ids(plan.spec.features)
-        self._shares = [(sharding, bags.select(positions)) for sharding, positions in plan.shardings]
+        self.plan, self._bags = plan, bags.without(plan.padding, with_room) if plan.padding else bags
+        select = self._bags.gathered if with_room else self._bags.select
+        self._shares = [(sharding, select(positions)) for sharding, positions in plan.shardings]
         self._progress: list[Any] = []
 
     def start(self) -> None:
-        self._progress = [sharding.start(bags) for sharding, bags in self._shares]
+        with self._input_dist():
+            self._progress = [sharding.start(bags) for sharding, bags in self._shares]
+
+    def _input_dist(self) -> Span:
+        return span("input dist") if self.plan.exchanges else nullcontext()
 
     def send(self) -> None:
-        self._progress = [sharding.send(p) for (sharding, _), p in zip(self._shares, self._progress, strict=True)]
+        with self._input_dist():
+            self._progress = [sharding.send(p) for (sharding, _), p in zip(self._shares, self._progress, strict=True)]
 
     def receive(self) -> list[Any]:
         """Wait for the ids. Returns all that has to be told which CUDA stream will use it."""
-        received = [sharding.receive(p) for (sharding, _), p in zip(self._shares, self._progress, strict=True)]
+        with self._input_dist():
+            received = [sharding.receive(p) for (sharding, _), p in zip(self._shares, self._progress, strict=True)]
         self._progress = [value for value, _ in received]
         own = [tensor for bags in (self._bags, *(bags for _, bags in self._shares)) for tensor in bags.tensors()]
         return [*own, *(holder for _, holders in received for holder in holders)]
@@ -101,7 +115,8 @@ class PendingLookup:
         with torch.no_grad():
             shares = zip(self._shares, self._progress, strict=True)
             waits = [sharding.compute(bags, progress, training) for (sharding, bags), progress in shares]
-            return ComputedLookup(self.plan, self._bags, [wait() for wait in waits])
+            with _output_dist(self.plan):
+                return ComputedLookup(self.plan, self._bags, [wait() for wait in waits])
 
     def run(self, training: bool) -> "ComputedLookup":
         self.start()
@@ -147,7 +162,7 @@ class ComputedLookup:
         pieces, self._pieces = self._pieces, []
         for features, values in pieces:
             parts = values.unsafe_split_with_sizes(self._sizes(features), int(self.plan.spec.pooled))
-            outputs.update(zip(features, (part.contiguous() for part in parts), strict=True))
+            outputs.update(zip(features, map(Tensor.contiguous, parts), strict=True))
         return [outputs[position] for position in range(len(outputs))]
 
     def backward(self, grads: Mapping[int, Tensor], used: Sequence[int]) -> None:
@@ -156,7 +171,8 @@ class ComputedLookup:
         for backward, positions, pieces in self._ways_back:
             own = [index for index, position in enumerate(positions) if position in wanted]
             if own:
-                backward([self._gradient_of(features, grads) for features in pieces], own)
+                with _output_dist(self.plan):
+                    backward([self._gradient_of(features, grads) for features in pieces], own)
         if self.plan.exchanges:
             self._ways_back = []
 
@@ -179,6 +195,10 @@ class ComputedLookup:
     def _sizes(self, features: list[int]) -> list[int]:
         sizes = self.plan.widths if self.plan.spec.pooled else self.bags.counts
         return [sizes[position] for position in features]
+
+
+def _output_dist(plan: LookupPlan) -> Span:
+    return span("output dist") if plan.exchanges else nullcontext()
 
 
 def _is_run(positions: list[int]) -> bool:

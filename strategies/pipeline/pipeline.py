@@ -15,13 +15,16 @@ from typing import Any, NamedTuple
 import torch
 from lightning.pytorch.utilities import rank_zero_info, rank_zero_warn
 from torch import Tensor
-from torch.profiler import record_function
 
+from lightning_rec._common import devices
+from lightning_rec._common.profiling import span
 from lightning_rec._common.random_state import RandomState
 from lightning_rec.strategies.lookup.dispatcher import Dispatcher
 from lightning_rec.strategies.pipeline.batch_copy import copy_batch
 from lightning_rec.strategies.pipeline.batch_parts import leaves
+from lightning_rec.strategies.pipeline.guesses import Matcher
 from lightning_rec.strategies.pipeline.prefetch import LookupTrace, LookupTracer, Prefetch
+from lightning_rec.strategies.pipeline.transfer import Bounds, Transfer
 
 _DRAWS = (
     "the training loader draws from a global random generator, so fetching ahead would change the random numbers. "
@@ -66,10 +69,16 @@ class Pipeline:
 
     def __init__(self, dispatcher: Dispatcher, look_ahead: bool) -> None:
         self._dispatcher, self._rendezvous, self._device = dispatcher, dispatcher.rendezvous, dispatcher.ranks.device
-        on_gpu = self._device.type == "cuda"
+        self._runs_ahead = devices.runs_ahead(self._device)
         # One process on a CPU has no transfer and no exchange to overlap.
-        self._look_ahead = look_ahead and (on_gpu or dispatcher.ranks.size > 1)
-        self._stream = torch.cuda.Stream(self._device, priority=-1) if self._look_ahead and on_gpu else None
+        self._look_ahead = look_ahead and (self._runs_ahead or dispatcher.ranks.size > 1)
+        has_stream = self._look_ahead and self._device.type == "cuda"
+        self._stream = torch.cuda.Stream(self._device, priority=-1) if has_stream else None
+        self.faults = dispatcher.kernels.native.faults
+        self._transfer, self._matcher = Transfer(), Matcher(self.faults)
+        self._bounds: Bounds = {}
+        self.prefetches = True
+        """Joining lookups saves launches, which a replayed graph does not pay for."""
         self._transferred: torch.cuda.Event | None = None
         self._trace: LookupTrace | None = None
         self._tracer: LookupTracer | None = None
@@ -118,6 +127,7 @@ class Pipeline:
         """Within this, the model's lookups use what was prepared for the current batch. The first step is traced."""
         current, self._current = self._current, None
         prefetch = None if current is None else current.prefetch
+        prefetch = prefetch if prefetch is not None and prefetch.passed_its_checks() else None
         self._dispatcher.prefetched = prefetch
         if current is not None and current.fetched is not None and self._trace is None:
             self._dispatcher.prefetched = self._tracer = LookupTracer(
@@ -129,6 +139,13 @@ class Pipeline:
             self._dispatcher.prefetched = None
             if prefetch is not None:
                 prefetch.close()
+
+    def transfer(self, to_device: Callable[[], Any], unblocks: bool) -> Any:
+        """For ``fetch`` to move its batch by. ``unblocks`` lets no copy wait."""
+        if not self._runs_ahead:
+            return to_device()
+        batch, self._bounds = self._transfer.run(to_device, unblocks)
+        return batch
 
     def send_ids(self) -> None:
         """Call right after the ranks have met, so that all start the exchange at one point."""
@@ -142,12 +159,15 @@ class Pipeline:
 
     def _prepare(self, fetch: Callable[[], Fetched], interrupted: bool, ahead: bool) -> InFlightBatch:
         new = InFlightBatch()
-        with self._aside(), record_function("rec_sharded: fetch and check"):
+        with self._aside(), span("fetch and check"):
             obstacle = self._fetch(new, fetch, ahead)
             fetched = new.fetched
-            if fetched is not None and self._trace:
+            if fetched is not None:
+                self._transfer.note(fetched.batch, self._bounds)
+            if fetched is not None and self._trace and self.prefetches:
                 with suppress(Exception):
-                    new.prefetch = Prefetch(self._dispatcher, self._trace, dict(leaves(fetched.batch)), self.send_ids)
+                    batch = dict(leaves(fetched.batch))
+                    new.prefetch = Prefetch(self._dispatcher, self._trace, batch, self._matcher, self.send_ids)
         last, failed = fetched is not None and fetched.last, new.error is not None
         own = BatchStatus(failed, fetched is None and not failed, last, fetched is not None and not last, interrupted)
         tag = None if new.prefetch is None else new.prefetch.tag
@@ -159,14 +179,14 @@ class Pipeline:
             if obstacle is not None:
                 self.stop_looking_ahead(obstacle)
         if new.prefetch is not None:
-            with self._aside(), record_function("rec_sharded: exchange sizes"):
+            with self._aside():
                 for lookup in new.prefetch.lookups:
                     lookup.start()
         return new
 
     def _fetch(self, new: InFlightBatch, fetch: Callable[[], Fetched], ahead: bool) -> str | None:
         """Returns why no further batch may be fetched before this one's step, if there is a reason."""
-        if self._transferred is not None:
+        if self._transferred is not None and not self._transferred.query():
             # The loader may be about to refill the pinned memory that this reads.
             self._transferred.synchronize()
         # A sampler draws its seed for an epoch's first batch, which is never fetched ahead.
@@ -178,8 +198,8 @@ class Pipeline:
             pass
         except Exception as error:
             new.error = error
-        if self._stream is not None:
-            self._transferred = self._stream.record_event()
+        if self._runs_ahead:
+            self._transferred = devices.mark(self._device)
         if before is not None and not before.matches(RandomState(self._device)):
             return f"{_DRAWS}. It first did so for a batch that had been fetched ahead" if ahead else _DRAWS
         if self._look_ahead and new.fetched is not None:
@@ -193,7 +213,7 @@ class Pipeline:
     def _send(self, batch: InFlightBatch) -> None:
         if batch.prefetch is not None and not batch.sent:
             batch.sent = True
-            with torch.inference_mode(False), self._aside(), record_function("rec_sharded: exchange ids"):
+            with torch.inference_mode(False), self._aside():
                 for lookup in batch.prefetch.lookups:
                     lookup.send()
 

@@ -8,17 +8,20 @@ from collections import Counter, defaultdict
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from contextlib import suppress
 from functools import partial
+from itertools import repeat
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
+from lightning_rec._common import devices
 from lightning_rec._common.ranks import digest
 from lightning_rec._common.trees import Path
 from lightning_rec.strategies.lookup.adapters import Call, ModuleAdapter
 from lightning_rec.strategies.lookup.dispatcher import Dispatcher
 from lightning_rec.strategies.lookup.plan import ComputedLookup, PendingLookup
 from lightning_rec.strategies.pipeline.batch_parts import Leaf, Part
+from lightning_rec.strategies.pipeline.guesses import Guess, Matcher
 from lightning_rec.strategies.tables.jagged_ids import JaggedIds
 from lightning_rec.strategies.tables.table import ShardedTable
 
@@ -76,8 +79,6 @@ class _Group:
         if len(calls) > 1:
             if spec.pooled and len({bags.batch for bags in parts}) > 1:
                 raise ValueError("Bags of different batch sizes cannot share a lookup.")
-            for adapter, bags in zip(adapters, parts, strict=True):
-                bags.check_lengths([adapter.name])
             # A module may be called twice, and the features of a spec must be distinct.
             features, seen = [], Counter[str]()
             for (feature,), _, _ in specs:
@@ -87,7 +88,10 @@ class _Group:
                     feature._replace(name=f"{feature.name} (call {seen[feature.name]})") if again else feature
                 )
             spec = spec._replace(features=tuple(features))
-        self.pending = PendingLookup(dispatcher.plan(spec), JaggedIds.join(parts, spec.pooled), check_now=True)
+        bags, defers = JaggedIds.join(parts, spec.pooled), dispatcher.kernels.defers_checks
+        # A bad id may be one that the step mends or never looks up, so it only spoils the guess.
+        self.verdict = devices.Download(bags.fit(spec.features)) if defers else None
+        self.pending = PendingLookup(dispatcher.plan(spec), bags, check_now=not defers)
         self._lookup: ComputedLookup | None = None
         self._early: dict[int, tuple[Tensor, ShardedTable, int]] = {}
         """Embeddings whose calls are still to come, with how their table stood when they were read."""
@@ -132,34 +136,46 @@ class Prefetch:
     """The lookups of one batch, checked and ready to be sent ahead. Raises if the trace does not fit the batch."""
 
     def __init__(
-        self, dispatcher: Dispatcher, trace: LookupTrace, batch: Mapping[Path, Leaf], after_exchange: Callable[[], None]
+        self,
+        dispatcher: Dispatcher,
+        trace: LookupTrace,
+        batch: Mapping[Path, Leaf],
+        matcher: Matcher,
+        after_exchange: Callable[[], None],
     ) -> None:
         """``after_exchange`` is called on all ranks at one point, when they have made one of these lookups."""
+        self._matcher = matcher
         self._groups: list[_Group] = []
-        self._waiting: dict[ModuleAdapter, list[tuple[Call, _Group, int, int]]] = defaultdict(list)
+        self._waiting: dict[ModuleAdapter, list[tuple[Guess, _Group, int, int]]] = defaultdict(list)
         for traced in trace:
             adapters = [adapter for adapter, _ in traced]
-            calls = [adapter.unpack(*(_find(part, batch) for part in parts)).copy() for adapter, parts in traced]
-            group = _Group(dispatcher, adapters, calls, after_exchange)
+            calls = [adapter.unpack(*map(_find, parts, repeat(batch))) for adapter, parts in traced]
+            guesses = list(map(Guess, calls, repeat(matcher.uses_marks)))
+            group = _Group(dispatcher, adapters, [guess.call for guess in guesses], after_exchange)
             self._groups.append(group)
-            for index, (adapter, call) in enumerate(zip(adapters, calls, strict=True)):
-                self._waiting[adapter].append((call, group, index, group.pending.plan.tag + len(self._groups)))
+            for index, (adapter, guess) in enumerate(zip(adapters, guesses, strict=True)):
+                self._waiting[adapter].append((guess, group, index, group.pending.plan.tag + len(self._groups)))
         self.lookups = [group.pending for group in self._groups]
         self.tag = digest([lookup.plan.tag for lookup in self.lookups])
 
     def take(self, adapter: ModuleAdapter, args: tuple[Any, ...], call: Call) -> Sequence[Tensor] | None:
         waiting = self._waiting.get(adapter, [])
         for place, (guess, group, index, tag) in enumerate(waiting):
-            if guess.equals(call):
+            if self._matcher.matches(guess, call):
                 del waiting[place]
                 return group.take(index, call, tag)
         return None
 
+    def passed_its_checks(self) -> bool:
+        """They ran right behind the batch's copy, a step ago."""
+        return all(group.verdict.wait() for group in self._groups if group.verdict)
+
     def tensors(self) -> list[Tensor]:
-        calls = (call for waiting in self._waiting.values() for call, *_ in waiting)
+        calls = (guess.call for waiting in self._waiting.values() for guess, *_ in waiting)
         return [tensor for call in calls for tensor in call.tensors if tensor is not None and tensor.is_cuda]
 
     def close(self) -> None:
+        self._matcher.end_step()
         for group in self._groups:
             group.close()
 

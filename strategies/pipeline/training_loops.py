@@ -2,6 +2,7 @@
 
 from contextlib import suppress
 from copy import deepcopy
+from functools import partial
 from typing import Any, Self, cast
 
 from lightning.pytorch import Trainer
@@ -31,6 +32,8 @@ class _PipelinedFetcher:
     def __init__(self, loop: "EpochLoop", source: _PrefetchDataFetcher, pipeline: Pipeline) -> None:
         self._loop, self._source, self._pipeline = loop, source, pipeline
         self.done = False
+        # A hook of the user's may reuse pinned memory between its own copies.
+        self._unblocks = not _overridden_hook(loop.trainer, "transfer_batch_to_device")
 
     def __iter__(self) -> Self:
         return self
@@ -63,8 +66,8 @@ class _PipelinedFetcher:
         state = deepcopy(source.combined_loader._state_dicts()) if state is None else state
         batch = trainer.precision_plugin.convert_input(batch)
         batch = trainer.lightning_module._on_before_batch_transfer(batch, dataloader_idx=0)
-        batch = call._call_strategy_hook(trainer, "batch_to_device", batch, dataloader_idx=0)
-        return Fetched(batch, source.done, state)
+        to_device = partial(call._call_strategy_hook, trainer, "batch_to_device", batch, dataloader_idx=0)
+        return Fetched(self._pipeline.transfer(to_device, self._unblocks), source.done, state)
 
 
 class EpochLoop(_TrainingEpochLoop):
@@ -79,7 +82,7 @@ class EpochLoop(_TrainingEpochLoop):
         pipeline: Pipeline = vars(self.trainer.strategy)["_batches"]
         # A step that takes `dataloader_iter` fetches for itself.
         ours = isinstance(data_fetcher, as_for(_PrefetchDataFetcher, self.trainer))
-        if hook := _stateful_transfer_hook(self.trainer):
+        if hook := _overridden_hook(self.trainer, "on_before_batch_transfer", "on_after_batch_transfer"):
             pipeline.stop_looking_ahead(
                 f"`{hook}` may depend on what the step before it changes. If it does not, move its work to the "
                 "dataset, to `transfer_batch_to_device` or to the step"
@@ -88,6 +91,7 @@ class EpochLoop(_TrainingEpochLoop):
         self.loader_state = None
         try:
             super().run(data_fetcher)
+            pipeline.faults.wait()
         finally:
             pipeline.end_epoch()
             self._fetcher = None
@@ -119,9 +123,8 @@ class EpochLoop(_TrainingEpochLoop):
                 raise
 
 
-def _stateful_transfer_hook(trainer: Trainer) -> str | None:
+def _overridden_hook(trainer: Trainer, *hooks: str) -> str | None:
     owners = [owner for owner in (trainer.lightning_module, vars(trainer)["datamodule"]) if owner is not None]
-    hooks = "on_before_batch_transfer", "on_after_batch_transfer"
     return next((hook for hook in hooks for o in owners if is_overridden(hook, o, as_for(DataHooks, trainer))), None)
 
 

@@ -47,6 +47,8 @@ def build_lookups(adapters: Mapping[nn.Module, ModuleAdapter], found: Found, dis
 
 
 def attach(adapters: Mapping[nn.Module, ModuleAdapter], found: Found, dispatcher: Dispatcher) -> None:
+    for adapter in adapters.values():
+        adapter.defers_checks = dispatcher.kernels.defers_checks
     for collection in found.collections:
         set_collection_device(collection, dispatcher.ranks.device)
         modules.detach(collection)

@@ -1,5 +1,6 @@
 """Decides each table's place, kernel and update rule, from the user's options and the table's optimizers."""
 
+import fnmatch
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple
@@ -12,6 +13,7 @@ from lightning_rec.optim import SplitOptimizer
 from lightning_rec.strategies.fused_optim.finding import is_in_backward
 from lightning_rec.strategies.fused_optim.rules import Group, fused_step, no_fused_form, only_lazy
 from lightning_rec.strategies.fused_optim.updates import uses
+from lightning_rec.strategies.planner.options import Options
 from lightning_rec.strategies.planner.planner import TableConstraints, plan
 from lightning_rec.strategies.tables.discovery import Found, is_named, require_known
 from lightning_rec.strategies.tables.placement import KINDS, Kind, Placement
@@ -41,21 +43,13 @@ class PlanEntry(NamedTuple):
 class Choices:
     """It adds the tables whose optimizer has no fused form to ``found.unfused``, and changes nothing else."""
 
-    def __init__(
-        self,
-        found: Found,
-        ranks: Ranks,
-        sharding: str | Mapping[str, str],
-        use_experimental_tbe: bool | None,
-        lazy_updates: bool | Sequence[str],
-    ) -> None:
-        if not isinstance(sharding, str):
-            require_known("sharding", sharding, found.tables)
-        if not isinstance(lazy_updates, bool):
-            require_known("lazy_updates", lazy_updates, found.tables)
-        self._lazy_updates = lazy_updates
-        self._found, self._ranks = found, ranks
-        self._sharding, self._use_experimental_tbe = sharding, use_experimental_tbe
+    def __init__(self, found: Found, ranks: Ranks, options: Options) -> None:
+        for name in ("sharding", "lazy_updates"):
+            if not isinstance(names := getattr(options, name), str | bool):
+                require_known(name, names, found.tables)
+        features = [name for table in found.tables for name in table.features]
+        require_known("ids_per_bag", [n for n in options.ids_per_bag if not fnmatch.filter(features, n)], found.tables)
+        self._found, self._ranks, self._options = found, ranks, options
 
     @property
     def _fused(self) -> list[ShardedTable]:
@@ -84,7 +78,7 @@ class Choices:
         entries = {}
         for need in needs:
             table, placement = need.table, placements[need.table]
-            switch, device, width = self._use_experimental_tbe, self._ranks.device, placement.shards[0].width
+            switch, device, width = self._options.use_experimental_tbe, self._ranks.device, placement.shards[0].width
             choice = None if need.unfused else choose_kernel(switch, device, table.dtype, width, steps[table])
             names = [type(optimizer).__name__ for optimizer, _ in groups[table]]
             lazy = any(only_lazy(*use, table.module.sparse) for use in groups[table])
@@ -97,12 +91,12 @@ class Choices:
         return everywhere if need.unfused else need.table.placement
 
     def asks_for_lazy(self, table: ShardedTable) -> bool:
-        asked = self._lazy_updates
+        asked = self._options.lazy_updates
         named = asked if isinstance(asked, bool) else any(is_named(table, pattern) for pattern in asked)
         return named or is_in_backward(table.parameter)
 
     def forced_kind(self, table: ShardedTable) -> Kind | None:
-        sharding = self._sharding
+        sharding = self._options.sharding
         if not isinstance(sharding, str):
             sharding = next((kind for name, kind in sharding.items() if is_named(table, name)), "auto")
         return next((kind for kind in KINDS if kind == sharding), None)
@@ -119,7 +113,7 @@ class Choices:
             )
 
     def _refuse_unfit_kinds(self, steps: Mapping[ShardedTable, list[Step]]) -> None:
-        faults, asked_by_name = [], not isinstance(self._sharding, str)
+        faults, asked_by_name = [], not isinstance(self._options.sharding, str)
         for table in self._found.tables:
             forced, reason = self.forced_kind(table), self._found.unfused.get(table)
             if reason and forced not in (None, "data_parallel") and (asked_by_name or reason.endswith("no fused form")):
@@ -149,5 +143,17 @@ class Choices:
         }
         kinds = (forced,) if forced else tuple(kind for kind in KINDS if not unfit.get(kind))
         rules = tuple(step.rule for step in steps) if table.parameter.requires_grad else ()
-        fbgemm = prefers_fbgemm(self._use_experimental_tbe)
-        return TableConstraints(table, kinds, rules, column_multiple=4 if fbgemm else 1)
+        fbgemm = prefers_fbgemm(self._options.use_experimental_tbe)
+        return TableConstraints(table, kinds, rules, None, 4 if fbgemm else 1, self._ids_per_bag(table))
+
+    def _ids_per_bag(self, table: ShardedTable) -> tuple[float, ...]:
+        given = self._options.ids_per_bag.items()
+        of_table = next((count for name, count in given if is_named(table, name)), 1.0)
+        return tuple(
+            float(
+                next(
+                    (count for name, count in given if name == feature or fnmatch.fnmatchcase(feature, name)), of_table
+                )
+            )
+            for feature in table.features
+        )

@@ -30,6 +30,7 @@ class TableConstraints:
     unfused: str | None = None
     """Why the table stays an ordinary parameter, which has a gradient of its own size."""
     column_multiple: int = 1
+    ids_per_bag: tuple[float, ...] = (1.0,)
 
     def bytes_in(self, shard: ShardSpec) -> int:
         weight = shard.width * self.table.dtype.itemsize
@@ -95,7 +96,7 @@ def _search(needs: Sequence[TableConstraints], ranks: Ranks, capacity: int) -> l
     def shape(need: TableConstraints) -> TableShape:
         rows, width, itemsize = need.table.rows, need.table.width, need.table.dtype.itemsize
         state = need.bytes_in(ShardSpec(0, 0, 1, 0, width)) - width * itemsize
-        return TableShape(rows, width, itemsize, state, need.kinds, need.column_shards(ranks.size))
+        return TableShape(rows, width, itemsize, state, need.kinds, need.column_shards(ranks.size), need.ids_per_bag)
 
     return search([shape(need) for need in needs], ranks, capacity)
 
@@ -110,7 +111,7 @@ def _in_runs(needs: Sequence[TableConstraints], chosen: list[tuple[Kind, int]]) 
     alike: dict[Hashable, list[int]] = defaultdict(list)
     for index, (need, (kind, _)) in enumerate(zip(needs, chosen, strict=True)):
         if kind == "table_wise":
-            alike[need.table.rows, need.table.width, need.table.dtype, need.rules].append(index)
+            alike[need.table.rows, need.table.width, need.table.dtype, need.rules, need.ids_per_bag].append(index)
     traded = {
         index: place
         for indices in alike.values()

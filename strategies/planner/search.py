@@ -44,6 +44,8 @@ class TableShape(NamedTuple):
     """The bytes that a row needs beside its weights."""
     kinds: tuple[Kind, ...]
     column_shards: int
+    ids_per_bag: tuple[float, ...] = (1.0,)
+    """For each feature that reads it."""
 
 
 class _Option(NamedTuple):
@@ -143,11 +145,14 @@ def _options(tables: Sequence[TableShape], topology: Topology) -> list[list[_Opt
 def _estimates(table: TableShape, topology: Topology) -> list[ShardingOption]:
     """One table at a time, since TorchRec scans a table's whole collection for each of its options."""
     data_type = DataType.FP16 if table.itemsize == 2 else DataType.FP32
-    config = EmbeddingBagConfig(max(table.rows, 1), max(table.width, 1), "table", data_type)
+    features = list(map(str, range(len(table.ids_per_bag))))
+    config = EmbeddingBagConfig(max(table.rows, 1), max(table.width, 1), "table", data_type, features)
     collection = EmbeddingBagCollection([config], device=torch.device("meta"))
     vars(next(collection.parameters()))["_optimizer_classes"] = [_optimizer_like(table)]
     constraints = ParameterConstraints(
-        sharding_types=list(table.kinds), min_partition=max(table.width // table.column_shards, 1)
+        sharding_types=list(table.kinds),
+        pooling_factors=list(table.ids_per_bag),
+        min_partition=max(table.width // table.column_shards, 1),
     )
     return list(EmbeddingEnumerator(topology, BATCH_SIZE, {"table": constraints}).enumerate(collection, [_Sharder()]))
 

@@ -2,11 +2,11 @@
 
 from collections.abc import Mapping, Sequence
 from contextlib import AbstractContextManager, ExitStack
-from dataclasses import dataclass
 from typing import Any, cast
 from weakref import WeakSet
 
 import torch
+from lightning.pytorch import Trainer
 from lightning.pytorch.utilities import rank_zero_warn
 from torch import Tensor, nn
 from torch.optim import Optimizer
@@ -20,22 +20,14 @@ from lightning_rec.strategies.lookup.dispatcher import Dispatcher
 from lightning_rec.strategies.planner import attaching
 from lightning_rec.strategies.planner.choices import Choices, PlanEntry
 from lightning_rec.strategies.planner.newcomers import Newcomers
-from lightning_rec.strategies.tables.discovery import Selection, find_tables, named
+from lightning_rec.strategies.planner.options import Options
+from lightning_rec.strategies.tables.discovery import find_tables, named
 from lightning_rec.strategies.tables.kernels import Kernels
-from lightning_rec.strategies.tables.table import MOST_GATHER_MB, ShardedTable
+from lightning_rec.strategies.tables.table import ShardedTable
 from lightning_rec.strategies.weights.collectives import Collectives
 
 _went_on_lazily = WeakSet[nn.Module]()
 """Tables whose last fit took the lazy rule from a checkpoint. A later ``test()`` may save that fit's optimizer."""
-
-
-@dataclass(frozen=True)
-class Options:
-    sharding: str | Mapping[str, str]
-    use_experimental_tbe: bool | None
-    selection: Selection
-    lazy_updates: bool | tuple[str, ...] = False
-    max_gather_mb: float = MOST_GATHER_MB
 
 
 class ShardedModel:
@@ -66,9 +58,7 @@ class ShardedModel:
         for table in self._found.tables:
             table.most_gather_bytes = int(options.max_gather_mb * 2**20)
         self.tables, self.unfused = self._found.tables, self._found.unfused
-        self._choices = Choices(
-            self._found, ranks, options.sharding, options.use_experimental_tbe, options.lazy_updates
-        )
+        self._choices = Choices(self._found, ranks, options)
         self._seed = ranks.gather(torch.initial_seed())[0]
         self._plan: dict[ShardedTable, PlanEntry] = {}
         self._lazy: set[ShardedTable] = set()
@@ -139,8 +129,10 @@ class ShardedModel:
             optimizers, self.fused, self.dispatcher.kernels, self.dispatcher.gradients, self._lazy
         )
 
-    def start_batch(self, optimizers: Sequence[Optimizer]) -> None:
+    def start_batch(self, optimizers: Sequence[Optimizer], trainer: Trainer) -> None:
         """Call before each training step."""
+        batch = f"training batch {trainer.fit_loop.batch_idx} of epoch {trainer.current_epoch}"
+        self.dispatcher.kernels.native.faults.start(batch)
         self.newcomers.admit(optimizers)
         if self.updates is not None:
             self.updates.compact_stray_gradients()

@@ -115,7 +115,9 @@ def _describe(found: found_in.FoundTable) -> ShardedTable:
         return ShardedTable(path, f"{path}.weight", module, nn.init.normal_, dtype)
     if config.data_type.name != "FP32":  # TorchRec's modules hold BF16 tables as fp16.
         dtype = _STORAGE[config.data_type.name]
-    return ShardedTable(config.name, f"{path}.weight", module, config.init_fn, dtype)
+    table = ShardedTable(config.name, f"{path}.weight", module, config.init_fn, dtype)
+    table.features = list(config.feature_names) or table.features
+    return table
 
 
 def _not_selected(table: ShardedTable, selection: Selection) -> str | None:

@@ -1,6 +1,7 @@
-"""Values for tables on the meta device, the same on every plan and world size."""
+"""Values for tables on the meta device, made on their own device, and the same on every plan and world size."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from typing import Any
 
 import torch
@@ -36,9 +37,20 @@ class _Recorder(TorchDispatchMode):
 class InitialValues:
     """Makes a table chunk by chunk, each from its own seed, so that a rank makes only the rows that it holds."""
 
-    def __init__(self, name: str, rows: int, width: int, initializer: Initializer, writes: Sequence[Write], seed: int):
+    def __init__(
+        self,
+        name: str,
+        rows: int,
+        width: int,
+        initializer: Initializer,
+        writes: Sequence[Write],
+        seed: int,
+        device: torch.device,
+    ):
         """``writes`` are those to the weight on meta. ``initializer`` replaces the first, the constructor's."""
         self._rows, self._width, self._seed = rows, width, seed
+        # A table of one chunk is quick to make anywhere, and its initializer may be any function.
+        self._device = device if rows > chunk_rows(width) else torch.device("cpu")
         self._fill = initializer if rows <= chunk_rows(width) else _for_chunks(initializer, name, rows, width)
         self._writes = writes[1:] if writes and writes[0][:2] == (torch.ops.aten.normal_.default, ()) else writes
         for func, args, kwargs, span in self._writes:
@@ -53,16 +65,30 @@ class InitialValues:
                 )
 
     def chunk(self, first_row: int) -> Tensor:
-        values = torch.empty(min(chunk_rows(self._width), self._rows - first_row), self._width, device="cpu")
-        with torch.random.fork_rng(devices=[]), torch.no_grad():
-            torch.default_generator.manual_seed(digest(self._seed, first_row))
+        values = torch.empty(min(chunk_rows(self._width), self._rows - first_row), self._width, device=self._device)
+        with _seeded(self._device, digest(self._seed, first_row)), torch.no_grad():
             self._fill(values)
             for func, args, kwargs, span in self._writes:
                 assert span is not None
                 part = values[max(span.start - first_row, 0) : max(span.stop - first_row, 0)]
-                # A generator of the user's would give each rank's first rows the same values.
-                func(part, *args, **{name: value for name, value in kwargs.items() if name != "generator"})
+                func(part, *args, **_without_generator(kwargs))
         return values
+
+
+@contextmanager
+def _seeded(device: torch.device, seed: int) -> Iterator[None]:
+    generator = torch.cuda.default_generators[device.index] if device.type == "cuda" else torch.default_generator
+    state = generator.get_state()
+    generator.manual_seed(seed)
+    try:
+        yield
+    finally:
+        generator.set_state(state)
+
+
+def _without_generator(kwargs: dict[str, Any]) -> dict[str, Any]:
+    """One of the user's would give each rank's first rows the same values."""
+    return {name: value for name, value in kwargs.items() if name != "generator"}
 
 
 def _treats_rows_alike(func: Any) -> bool:
@@ -87,6 +113,6 @@ def _for_chunks(initializer: Initializer, name: str, rows: int, width: int) -> I
 
     def replay(values: Tensor) -> None:
         for func, args, kwargs in recorder.calls:
-            func(values, *args, **kwargs)
+            func(values, *args, **_without_generator(kwargs))
 
     return replay

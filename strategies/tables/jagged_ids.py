@@ -1,15 +1,19 @@
 """The ids of one lookup, in the one form that kernels and exchanges take, and their checks."""
 
-from collections.abc import Container, Sequence
+from collections import Counter
+from collections.abc import Callable, Container, Sequence
 from itertools import accumulate, pairwise
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
+from lightning_rec._common import devices
 from lightning_rec.strategies.tables.table import ShardedTable
 from lightning_rec.tbe.faults import bad_id_message, bad_lengths_message
+from lightning_rec.tbe.rows import per_id
 
+_BOUNDS, _COUNT = "_rec_bounds", "_rec_count"
 _RUN = 32
 """Ids that have no bags of their own are put in runs of this many, because GPU ops share out work by the bag."""
 
@@ -21,11 +25,15 @@ class FeatureSpec(NamedTuple):
     table: ShardedTable
     mean: bool = False
     padding: int | None = None
-    """A row that takes no gradient from this feature."""
+    """A row that takes no gradient from this feature, and that its bags leave out."""
 
 
 class JaggedIds:
-    """int64 ids, ordered by feature and then by sample, with the offset of every bag and of the end."""
+    """int64 ids, ordered by feature and then by sample, with the offset of every bag and of the end.
+
+    Finding a size on a GPU means waiting for it. So there ``ids`` may be a buffer with room to spare, of which
+    ``count`` says how much is in use. Offsets that are found not to fit become -1, for the kernel to report.
+    """
 
     def __init__(
         self,
@@ -34,9 +42,12 @@ class JaggedIds:
         offsets: Tensor | None = None,
         weights: Tensor | None = None,
         bounds: list[int] | None = None,
+        count: Tensor | None = None,
     ) -> None:
-        self.ids, self.features, self.weights = ids, features, weights
+        self.ids, self.features, self.weights, self.count = ids, features, weights, count
         self._offsets, self._bounds = offsets, bounds
+        self.has_sound_bounds = offsets is None
+        """Whether `bounds` is known to fit the ids."""
 
     @classmethod
     def empty(cls, features: int, weighted: bool, device: torch.device) -> "JaggedIds":
@@ -47,16 +58,18 @@ class JaggedIds:
 
     @classmethod
     def join(cls, parts: Sequence["JaggedIds"], pooled: bool) -> "JaggedIds":
-        """The features of several lookups as one. Pooled ones must share a batch size."""
+        """Lookups of one feature each, as one. Pooled ones must share a batch size."""
         if len(parts) == 1:
             return parts[0]
-        ids = torch.cat([part.ids for part in parts])
-        bounds = list(accumulate((count for part in parts for count in part.counts), initial=0))
+        ids, counts = torch.cat([part.ids for part in parts]), list(map(Tensor.numel, [part.ids for part in parts]))
+        bounds = list(accumulate(counts, initial=0))
         if not pooled:
-            return cls(ids, len(bounds) - 1, bounds=bounds)
-        offsets = offsets_of(torch.cat([part.offsets.diff() for part in parts]))
+            return cls(ids, len(parts), bounds=bounds)
+        own = torch.stack([part.offsets for part in parts])
+        ends_fit = (own[:, 0] == 0) & (own[:, -1] == devices.integers(counts, ids.device))
         weights = [part.weights for part in parts if part.weights is not None]
-        return cls(ids, len(bounds) - 1, offsets, torch.cat(weights) if weights else None, bounds)
+        offsets = offsets_of(own.diff().flatten()).where(ends_fit.all(), -1)
+        return cls(ids, len(parts), offsets, torch.cat(weights) if weights else None, bounds)
 
     @property
     def offsets(self) -> Tensor:
@@ -87,7 +100,7 @@ class JaggedIds:
         ends = torch.arange(0, max(*self.counts, 1) + run, run, device=self.ids.device)
         if self.features == 1:
             return ends.clamp_(max=len(self.ids))
-        counts = torch.tensor(self.counts, device=self.ids.device)
+        counts = devices.integers(self.counts, self.ids.device)
         return offsets_of(torch.minimum(ends, counts[:, None]).diff().flatten())
 
     def select(self, positions: list[int]) -> "JaggedIds":
@@ -96,13 +109,70 @@ class JaggedIds:
             return self
         spans = [slice(self.bounds[position], self.bounds[position + 1]) for position in positions]
         lengths = self.lengths().unbind()
-        return JaggedIds(
+        selected = JaggedIds(
             torch.cat([self.ids[span] for span in spans]),
             len(positions),
             offsets_of(torch.cat([lengths[position] for position in positions])),
             None if self.weights is None else torch.cat([self.weights[span] for span in spans]),
             list(accumulate((span.stop - span.start for span in spans), initial=0)),
         )
+        selected.has_sound_bounds = self.has_sound_bounds
+        return selected
+
+    def gathered(self, positions: list[int]) -> "JaggedIds":
+        """`select` for a pooled lookup on a GPU. It needs no size from there, and no check before it."""
+        if self.has_sound_bounds or not self.batch or positions == list(range(self.features)):
+            return self.select(positions)
+        device, batch = self.ids.device, self.batch
+        chosen = devices.integers(positions, device)
+        offsets = offsets_of(self.lengths()[chosen].flatten())
+        moves = self.offsets[::batch][chosen] - offsets[:-1:batch]
+        places = torch.arange(len(self.ids) * max(Counter(positions).values()), device=device)
+        features = torch.searchsorted(offsets[batch:-1:batch].contiguous(), places, right=True)
+        sources = (places + moves[features]).clamp_(0, len(self.ids) - 1)
+        weights = None if self.weights is None else self.weights[sources]
+        checked = offsets.where(self._lengths_fit(), -1)
+        return JaggedIds(self.ids[sources], len(positions), checked, weights, count=offsets[-1:])
+
+    def without(self, rows: list[int], with_room: bool) -> "JaggedIds":
+        """With each feature's row taken out of its bags. The lengths must have been checked, unless ``with_room``."""
+        kept, size = self.ids != per_id(self.ids, self.offsets, rows), len(self.ids)
+        kept_before = offsets_of(kept.long())
+        if not with_room:
+            weights = None if self.weights is None else self.weights[kept]
+            return JaggedIds(self.ids[kept], self.features, kept_before[self.offsets], weights)
+        offsets, targets = kept_before[self.offsets.clamp(0, size)], kept_before[:-1].where(kept, size)
+        ids, weights = (
+            t if t is None else t.new_zeros(size + 1).scatter_(0, targets, t) for t in (self.ids, self.weights)
+        )
+        assert ids is not None
+        return JaggedIds(ids, self.features, offsets.where(self._lengths_fit(), -1), weights, count=offsets[-1:])
+
+    def trimmed(self) -> "JaggedIds":
+        """With no room to spare."""
+        if self.count is None:
+            return self
+        used = slice(int(self.count))
+        return JaggedIds(
+            self.ids[used], self.features, self.offsets, None if self.weights is None else self.weights[used]
+        )
+
+    def take_bounds(self, sizes: Tensor) -> None:
+        """Use what the host knows of these lengths or offsets, if anything. The device checks that it holds."""
+        version, ask = vars(sizes).get(_BOUNDS, (None, None))
+        bounds = ask() if ask and version == sizes._version else None
+        if bounds is not None and (len(bounds), bounds[-1]) == (self.features + 1, len(self.ids)):
+            same = self.offsets[:: self.batch] == devices.integers(bounds, self.ids.device)
+            self._offsets, self._bounds, self.has_sound_bounds = self.offsets.where(same.all(), -1), bounds, True
+
+    def _lengths_fit(self) -> Tensor:
+        offsets, count = self.offsets, len(self.ids) if self.count is None else self.count[0]
+        return (offsets[0] == 0) & (offsets[-1] == count) & (offsets.diff() >= 0).all()
+
+    def fit(self, features: Sequence[FeatureSpec]) -> Tensor:
+        """Whether both checks below would pass, as a flag on the device."""
+        rows = per_id(self.ids, self.offsets, [feature.table.rows for feature in features])
+        return self._lengths_fit() & ((self.ids >= 0) & (self.ids < rows)).all()
 
     def only(self, positions: Container[int]) -> "JaggedIds":
         """The same features and bags, with no ids in any but those at these positions."""
@@ -113,21 +183,25 @@ class JaggedIds:
 
     def copy(self) -> "JaggedIds":
         offsets, weights = (None if tensor is None else tensor.clone() for tensor in (self._offsets, self.weights))
-        return JaggedIds(self.ids.clone(), self.features, offsets, weights, self._bounds)
+        copy = JaggedIds(self.ids.clone(), self.features, offsets, weights, self._bounds, self.count)
+        copy.has_sound_bounds = self.has_sound_bounds
+        return copy
 
     def tensors(self) -> list[Tensor]:
-        return [tensor for tensor in (self.ids, self._offsets, self.weights) if tensor is not None]
+        return [tensor for tensor in (self.ids, self._offsets, self.weights, self.count) if tensor is not None]
 
     def check_lengths(self, names: Sequence[str]) -> None:
         offsets = self._offsets
-        if offsets is None:
+        if offsets is None or self.has_sound_bounds:
             return
         lengths = offsets.diff()
         shortest = lengths.min() if len(lengths) else offsets[0]
         first, last, least = torch.stack([offsets[0], offsets[-1], shortest]).tolist()
         if least < 0:
             raise ValueError(bad_lengths_message(names[int(lengths.argmin()) // self.batch]))
-        if (first, last) != (0, len(self.ids)):
+        if first == last == -1:
+            raise ValueError(bad_lengths_message(names[0]))
+        if (first, last) != (0, len(self.ids) if self.count is None else int(self.count)):
             raise ValueError(
                 f"The lengths of {listed(names)} add up to {last - first} ids, starting from id number {first}, but "
                 f"the batch has {len(self.ids)} ids. Check how the batch is collated."
@@ -150,6 +224,20 @@ class JaggedIds:
                 raise IndexError(bad_id_message(name, extreme, table.name, table.rows))
 
 
+def note_bounds(sizes: Tensor, ask: Callable[[], list[int] | None]) -> None:
+    """Leave with a batch's lengths or offsets the way to their `JaggedIds.bounds`."""
+    vars(sizes)[_BOUNDS] = sizes._version, ask
+
+
+def note_count(ids: Tensor, count: Tensor) -> None:
+    """Say that a batch's ids are a buffer with room to spare."""
+    vars(ids)[_COUNT] = count
+
+
+def count_of(ids: Tensor) -> Tensor | None:
+    return vars(ids).get(_COUNT)
+
+
 def as_ids(values: Any, names: Sequence[str]) -> Tensor:
     if values.dtype not in (torch.int64, torch.int32):
         raise TypeError(f"The ids of {listed(names)} are {values.dtype}. Give them as torch.int64 or torch.int32.")
@@ -158,7 +246,7 @@ def as_ids(values: Any, names: Sequence[str]) -> Tensor:
 
 
 def offsets_of(lengths: Tensor) -> Tensor:
-    offsets = lengths.new_zeros(len(lengths) + 1)
+    offsets = lengths.new_zeros(lengths.numel() + 1)
     torch.cumsum(lengths, 0, out=offsets[1:])
     return offsets
 

@@ -1,7 +1,7 @@
 """Which kernel serves each of this rank's shards."""
 
 from collections import defaultdict
-from collections.abc import Hashable, Iterable, Mapping, Sequence
+from collections.abc import Hashable, Mapping, Sequence
 
 from torch import Tensor
 
@@ -22,6 +22,11 @@ class Kernels:
         self.native = NativeKernel(ranks.device)
         self.on_fbgemm = {table for table, choice in choices.items() if not choice.ours}
         """Their kernel serves one layout, so their lookups should not be joined with others."""
+        self.defers_checks = self.native.faults.is_late and ranks.size == 1 and not self.on_fbgemm
+        """Whether a GPU checks each batch, and skips the update after a bad one, while the host goes on.
+
+        Ranks must all know of a fault before any of them sends or steps, and FBGEMM's kernel checks nothing.
+        """
         self._choices = choices
         self._owners: dict[Table, Backend] = {}
 
@@ -44,7 +49,10 @@ class Kernels:
         """Memory for the weights. From here on the shard's owner stays as it is."""
         return self._owners.setdefault(shard, self.native).allocate(shard, present)
 
-    def update(self, updates: Iterable[tuple[Gradient, Step]]) -> None:
+    def update(self, updates: Sequence[tuple[Gradient, Step]], scalars: Tensor) -> None:
+        if not self.on_fbgemm:
+            self.native.update(updates, scalars)
+            return
         calls: dict[Backend, list[tuple[Gradient, Step]]] = defaultdict(list)
         for gradient, step in updates:
             if gradient.lookups:

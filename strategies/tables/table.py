@@ -1,6 +1,6 @@
 """One embedding table of the user's model, and this rank's shard of it."""
 
-from collections.abc import Callable, Hashable, Iterator
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager
 from typing import cast
 
@@ -39,6 +39,8 @@ class ShardedTable:
         self.path = path
         """The parameter's name in the model."""
         self.module = module
+        self.features = [name]
+        """Those that read it."""
         self.parameter: Tensor = module.weight
         self._meta_writes = take_writes(self.parameter)
         self.rows, self.width = self.parameter.shape
@@ -155,6 +157,9 @@ class ShardedTable:
             new.weight = memory(new, present)
             if present is None:
                 self._fill(shard, read, collective=not old.weight.is_meta)
+                if old.weight.is_meta and placement.replicated and ranks.size > 1 and ranks.device.type == "cuda":
+                    # GPUs of different models draw different numbers from one seed.
+                    dist.broadcast(new.weight, 0, ranks.group)
             elif new.weight is not present:
                 new.weight.copy_(present)
         except BaseException:
@@ -197,7 +202,9 @@ class ShardedTable:
             return ranks.sum(chunk)
 
         if old.weight.is_meta:
-            values = InitialValues(self.name, self.rows, self.width, self.initializer, self._meta_writes, seed)
+            values = InitialValues(
+                self.name, self.rows, self.width, self.initializer, self._meta_writes, seed, ranks.device
+            )
             return generated
         return from_first_rank if self.replicated else from_shards
 
@@ -303,3 +310,18 @@ class ShardedTable:
                 return tensor.local
             tensor = tensor[:].clone()
         return tensor[first_row : first_row + rows, first_column : first_column + width]
+
+
+def follow_parameters(tables: Sequence[ShardedTable]) -> None:
+    """`ShardedTable.follow_parameter` for many tables, at next to no cost for each while none has moved."""
+    if not are_in_place(tables):
+        for table in tables:
+            table.follow_parameter()
+
+
+def are_in_place(tables: Sequence[ShardedTable]) -> bool:
+    """Whether the parameter of every whole table still has the memory that the kernels read."""
+    whole = [table for table in tables if table.held is None]
+    with unguarded():
+        shown = list(map(Tensor.data_ptr, [table.parameter for table in whole]))
+    return shown == list(map(Tensor.data_ptr, [table.local.weight for table in whole]))

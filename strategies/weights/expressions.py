@@ -152,7 +152,7 @@ class _Evaluated(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         roots: Sequence[Root] = ctx.roots
-        uses = [_torch.use_of_gradient(node, r.tensor) for r, (node, _) in zip(roots, ctx.next_functions, strict=True)]
+        uses = _torch.uses_of_gradients([node for node, _ in ctx.next_functions], [root.tensor for root in roots])
         sinks = [_sink(root) for root in roots]
         if ctx.number is not None and all(sinks) and _torch.Use.VALUE not in uses and not torch.is_grad_enabled():
             for sink, use in zip(sinks, uses, strict=True):

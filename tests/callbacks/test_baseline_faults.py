@@ -13,7 +13,7 @@ import torch
 from torch.optim import LBFGS, SGD, Adagrad, Adam, AdamW
 
 from lightning_rec.callbacks import BaselineComparison, CompileModel
-from lightning_rec.strategies.fused_optim import updates
+from lightning_rec.strategies.fused_optim import stepping, updates
 from lightning_rec.strategies.pipeline.pipeline import Pipeline
 from tests.callbacks.models import Plain, over_all, plain_batches, toy_batches
 from tests.support import ranks
@@ -25,12 +25,12 @@ def train(model=Plain, *callbacks, **comparison):
 
 
 def wrong_table_rate(factor, from_step):
-    honest = updates.fused_step
+    honest = stepping.fused_step
 
     def planted(optimizer, group, number=1, *rest):
         return honest(optimizer, {**group, "lr": group["lr"] * factor} if number > from_step else group, number, *rest)
 
-    return mock.patch.object(updates, "fused_step", planted)
+    return mock.patch.object(stepping, "fused_step", planted)
 
 
 def report():

@@ -12,10 +12,9 @@ import torch
 
 from lightning_rec import cuda_ext
 from lightning_rec.cuda_ext import compiler, driver
-from lightning_rec.tbe import ops
 from lightning_rec.tbe.backends.early_sort import EarlySort
 from lightning_rec.tbe.backends.native import NativeKernel
-from lightning_rec.tbe.spec import Idle, Layout
+from lightning_rec.tbe.spec import Layout
 
 SHIM = Path(__file__).parents[1] / "support" / "shim.h"
 FAILURES = (None, "a barrier or shuffle that not all threads reach", "a misaligned access", "a wrong size or lane")
@@ -49,16 +48,9 @@ class Emulator:
             assert not failure, f"{name} has {FAILURES[failure]}"
 
     def kernel(self, monkeypatch):
-        def upload(device, content):
-            return torch.tensor(list(content), dtype=torch.uint8)
-
         monkeypatch.setattr(driver, "launch", self.launch)
-        monkeypatch.setattr(driver, "upload", upload)
-        monkeypatch.setattr(driver, "_stream", lambda device: 0)
-        for name in cuda_ext.__all__:
-            monkeypatch.setattr(ops, name, getattr(cuda_ext, name))
         kernel = NativeKernel(torch.device("cpu"))
-        kernel._early_sort = EarlySort(torch.device("cpu"))
+        kernel.launcher, kernel.early_sort = cuda_ext, EarlySort(kernel.device, cuda_ext)
         return kernel
 
 
@@ -83,8 +75,8 @@ class OnGpu:
 
     def _step(self, function, updates):
         def twin_of(step):
-            idle = step.idle and Idle(*map(self._tensor, step.idle[:2]), *step.idle[2:])
-            return step._replace(state=tuple(map(self._tensor, step.state)), idle=idle)
+            idle = step.idle and dataclasses.replace(step.idle, stamps=self._tensor(step.idle.stamps))
+            return dataclasses.replace(step, state=tuple(map(self._tensor, step.state)), idle=idle)
 
         function([(self._gradient(gradient), twin_of(step)) for gradient, step in updates])
         for original, _, twin in self.tensors.values():
@@ -112,7 +104,7 @@ class OnGpu:
         twin = self.twins.setdefault(lookup, dataclasses.replace(lookup))
         features = [feature._replace(table=self._table(feature.table)) for feature in lookup.layout.features]
         twin.layout = Layout(features, lookup.layout.pooled)
-        for name in ("ids", "offsets", "weights", "grad"):
+        for name in ("ids", "offsets", "weights", "grad", "count"):
             setattr(twin, name, self._tensor(getattr(lookup, name)))
         return twin
 

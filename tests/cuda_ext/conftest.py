@@ -3,6 +3,7 @@ import torch
 
 from lightning_rec.tbe.backends import early_sort
 from tests.cuda_ext.backends import Emulator, OnGpu
+from tests.support.simulated_gpu import SimulatedGpu
 
 
 @pytest.fixture
@@ -14,6 +15,11 @@ def sort_aside(monkeypatch):
 @pytest.fixture(scope="session")
 def emulator(tmp_path_factory):
     return Emulator(tmp_path_factory.mktemp("emulated"))
+
+
+@pytest.fixture
+def gpu(monkeypatch, emulator):
+    return SimulatedGpu(monkeypatch, emulator)
 
 
 @pytest.fixture(params=["emulated", pytest.param("gpu", marks=pytest.mark.gpu)])

@@ -18,6 +18,7 @@ KEYS = geometry.keys_program(torch.int32)
 def programs():
     """Every rule, task, type and mapping to lanes once, with the shapes that need the most registers."""
     yield KEYS
+    yield geometry.dense_program(Rule.AMSGRAD)
     yield geometry.sort_passes(torch.int32, 27)[1][0].program
     yield geometry.sort_passes(torch.int64, 40)[1][0].program
     for dtype, width, rule, task, key in [

@@ -94,8 +94,7 @@ def test_the_sort_runs_while_the_main_stream_is_busy():
     kernel.forward(lookup, training=True)
     keep_busy()
     busy = torch.cuda.current_stream().record_event()
-    kernel._early_sort._stream.synchronize()
-    kernel.faults.wait()
+    kernel.early_sort._stream.synchronize()
     assert not busy.query()
 
 
@@ -108,7 +107,7 @@ def test_work_on_another_stream_waits_for_what_it_reads(late):
     lookup.ids.zero_()
     torch.cuda.synchronize()
     with torch.cuda.stream(torch.cuda.Stream()):
-        with torch.cuda.stream(kernel._early_sort._stream if late == "sort" else None):
+        with torch.cuda.stream(kernel.early_sort._stream if late == "sort" else None):
             keep_busy()
         lookup.ids.copy_(ids)
         train(kernel, lookup)
@@ -136,13 +135,15 @@ def test_a_late_fault_names_the_layout_that_caused_it_and_no_update_runs():
     assert torch.equal(tables[0].weight, stepped(before[0], lookups[0]))
 
 
-def test_a_later_forward_raises_a_fault_that_nobody_waited_for():
+def test_a_later_poll_raises_a_fault_that_nobody_waited_for():
     table, kernel = Table("t", whole_numbers(10, 64)), NativeKernel(DEVICE)
     with torch.inference_mode():
         kernel.forward(lookup_of(table, torch.tensor([-5])))
+        keep_busy()
+        kernel.faults.poll()
     torch.cuda.synchronize()
     with pytest.raises(IndexError, match="has id -5"):
-        kernel.forward(lookup_of(table, torch.tensor([5])))
+        kernel.faults.poll()
     assert torch.equal(kernel.forward(lookup_of(table, torch.tensor([5]))), table.weight[5:6])
     kernel.faults.wait()
 

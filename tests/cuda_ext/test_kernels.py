@@ -2,16 +2,20 @@
 
 import itertools
 import shutil
+from dataclasses import replace
 from functools import partial
 
 import pytest
 import torch
 
+from lightning_rec import cuda_ext
+from lightning_rec._common.descriptors import Inputs, TableRecord, Tables, fingerprint, sources_of, tables_of
 from lightning_rec.cuda_ext import compiler
 from lightning_rec.cuda_ext.geometry import sweep_tile
 from lightning_rec.cuda_ext.sorting import sort_pairs
-from lightning_rec.tbe import ops
-from lightning_rec.tbe.spec import Coefficients, Feature, Gradient, Layout, Rule, Step, Table
+from lightning_rec.tbe import scalars
+from lightning_rec.tbe.backends.native import NativeKernel
+from lightning_rec.tbe.spec import Coefficients, Feature, Gradient, Layout, Lookup, Rule, Step, Table
 from tests.cuda_ext.backends import Emulator, OnGpu
 from tests.tbe import reference
 from tests.tbe.cases import DTYPES, WIDTHS, Draw, check_forward, check_sweep, check_update, lookup_of, state_for
@@ -96,11 +100,8 @@ def test_a_sweep_draws_the_bits_of_the_host_kernel(kernel):
     before, on_host, idle = table.weight.clone(), table.weight.clone(), Draw(1).idle(table, Rule.AMSGRAD)
     # With a rate of zero, there is no rounding but that of the shrunk weight.
     step = Step(Rule.AMSGRAD, Coefficients(0.0, 1.0, shrink=0.99), state_for(table, Rule.AMSGRAD), 4, idle)
-    noise = [(7 + 4 * 0x2545F4914F6CDD1D) % 2**63, 2**33, 5]
-    torch.ops.lightning_rec.tbe_sweep(
-        *([on_host], list(state_for(table, step.rule)), step.rule, [*step.coefficients, torch.inf], noise),
-        *(idle[:2], idle[2:], torch.zeros(3, dtype=torch.int64)),
-    )
+    twin = Gradient(replace(table, weight=on_host)), replace(step, state=state_for(table, step.rule))
+    NativeKernel(torch.device("cpu")).sweep([twin])
     kernel.sweep([(Gradient(table), step)])
     assert torch.equal(table.weight, on_host)
     assert (table.weight != before).any(dim=1).all()
@@ -170,11 +171,9 @@ def test_stochastic_rounding_draws_the_bits_of_the_host_kernel(kernel, dtype):
     on_host = table.weight.clone()
     # A rate that is a power of two leaves no rounding to differ by.
     step = Step(Rule.SGD, Coefficients(lr=2**-6), number=4)
-    seed = (7 + 4 * 0x2545F4914F6CDD1D) % 2**63
-    torch.ops.lightning_rec.tbe_update(
-        *([on_host], [], Rule.SGD, [*step.coefficients, torch.inf], [seed, 2**33, 5], None),
-        *([0, 0, 0, 0], [lookup.ids], [lookup.offsets], [None], [lookup.grad], torch.zeros(3, dtype=torch.int64)),
-    )
+    twin = replace(table, weight=on_host)
+    on_twin = Lookup(Layout([Feature("f", twin)]), lookup.ids, lookup.offsets, grad=lookup.grad)
+    NativeKernel(torch.device("cpu")).update([(Gradient(twin, [on_twin]), step)])
     kernel.update([(Gradient(table, [lookup]), step)])
     assert torch.equal(table.weight, on_host)
 
@@ -198,8 +197,8 @@ def test_an_early_sort_is_dropped_when_the_ids_change(kernel):
 
 
 def test_steps_that_accumulate_stop_sorting_early_until_one_does_not(kernel, monkeypatch):
-    sorts, sort = [], ops.sort
-    monkeypatch.setattr(ops, "sort", lambda *arguments: sorts.append(1) or sort(*arguments))
+    sorts, sort = [], cuda_ext.sort
+    monkeypatch.setattr(cuda_ext, "sort", lambda *arguments: sorts.append(1) or sort(*arguments))
     layout, counts = Layout([Feature("f", Table("t", torch.randn(9, 16)))]), []
     for accumulated in (2, 2, 1, 1):
         lookups = [lookup_of(layout, torch.arange(9), torch.ones(9).long()) for _ in range(accumulated)]
@@ -216,11 +215,12 @@ def test_keys_widen_when_the_tables_have_more_rows_than_32_bits_count(kernel):
     lookup = one_table(9, 16, torch.arange(18) % 9)
     table = lookup.layout.tables[0]
     expected = table.weight - 0.1 * reference.dense_gradient(Gradient(table, [lookup]))[0].float()
-    inputs = [lookup.ids], [lookup.offsets], [None]
-    ahead = ops.sort([2**32, 9], [0, 1, 0, 0], *inputs)
+    inputs, tables = [Inputs(lookup.ids, lookup.offsets, grad=lookup.grad)], tables_of(fingerprint([table.weight]))
+    behind_many_rows = Tables(torch.float32, (TableRecord(0, 2**32, 16), *tables.records))
+    ahead = cuda_ext.sort(behind_many_rows, sources_of(((1,), (0,), (0,))), inputs)
     assert int(ahead[0][-1]) == 2**32 + 8
-    options = [*SGD.coefficients, torch.inf], [0, 0, 0], None, [0, 0, 0, 0]
-    ops.update([table.weight], [], 0, *options, *inputs, [lookup.grad], kernel.faults.status, *ahead, [2**32])
+    step = scalars.on_device([(Gradient(table), SGD)], kernel.device), kernel.faults.status
+    cuda_ext.update(tables, Rule.SGD, *step, lookup.layout.sources, inputs, (ahead, (2**32,)))
     torch.testing.assert_close(table.weight, expected)
 
 
@@ -266,10 +266,10 @@ def test_an_update_and_a_sweep_do_nothing_while_a_fault_stands(kernel):
 def test_tensors_that_a_kernel_would_misread_are_refused(kernel):
     lookup = one_table(9, 16, torch.arange(9))
     gradient = Gradient(lookup.layout.tables[0], [lookup])
-    with pytest.raises(ValueError, match="Expected 144 elements in the state, but got 9"):
+    with pytest.raises(ValueError, match="Expected 144 elements in the optimizer state, but got 9"):
         kernel.update([(gradient, Step(Rule.ADAGRAD, SGD.coefficients, (torch.zeros(9),)))])
     lookup.grad = torch.zeros(8, 16)
-    with pytest.raises(ValueError, match="Expected 144 elements in the gradient, but got 128"):
+    with pytest.raises(ValueError, match=r"gradient of 9 rows and 16 columns, but got \[8, 16\]"):
         kernel.update([(gradient, SGD)])
     lookup.ids = lookup.ids.int()
     with pytest.raises(ValueError, match=r"Expected contiguous torch\.int64 ids"):

@@ -44,8 +44,8 @@ def test_offsets_that_do_not_fit_the_ids_name_the_feature(kernel, offsets, featu
     [
         ("offsets", torch.tensor([0, 1, 2, 9, 4]), "offsets of a lookup do not fit"),
         ("offsets", torch.arange(4), r"2 \* batch \+ 1 offsets"),
-        ("ids", torch.arange(4, dtype=torch.int32), "ids as a contiguous torch.int64"),
-        ("weights", torch.ones(3), "weights .* of 4 elements"),
+        ("ids", torch.arange(4, dtype=torch.int32), "contiguous torch.int64 ids"),
+        ("weights", torch.ones(3), "4 elements in the weights"),
         ("grad", torch.ones(2, 7), "gradient of 2 rows and 8 columns"),
         ("grad", torch.ones(8, 2).T, "with contiguous rows"),
     ],
@@ -61,7 +61,7 @@ def test_an_update_from_a_malformed_lookup_changes_no_table(kernel, field, value
 def test_optimizer_state_of_the_wrong_size_is_refused(kernel):
     lookup = lookup_with()
     step = Step(Rule.ADAGRAD, Coefficients(0.1), (torch.zeros(50),))
-    with pytest.raises(ValueError, match=r"optimizer state .* of 200 elements"):
+    with pytest.raises(ValueError, match=r"200 elements in the optimizer state"):
         kernel.update([(Gradient(lookup.layout.tables[0], [lookup]), step)])
 
 

@@ -1,4 +1,5 @@
 import os
+from dataclasses import replace
 
 import pytest
 import torch
@@ -170,4 +171,4 @@ def test_a_step_that_fbgemm_would_get_wrong_is_not_supported():
     step = Step(Rule.ADAGRAD, Coefficients(0.1), states[table])
     others = {"coefficients": Coefficients(0.1, l2=0.1), "rule": Rule.MOMENTUM, "state": (torch.zeros(40, 8),)}
     assert kernel.supports(table, step)
-    assert not any(kernel.supports(table, step._replace(**{name: value})) for name, value in others.items())
+    assert not any(kernel.supports(table, replace(step, **{name: value})) for name, value in others.items())

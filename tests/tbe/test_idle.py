@@ -46,12 +46,11 @@ def scheduled(rule, draw, step):
 
 @pytest.mark.parametrize("rule", [Rule.MOMENTUM, *reference.ADAMS, *reference.RMSPROPS], ids=lambda rule: rule.name)
 def test_weights_and_state_follow_a_dense_update_under_schedules_reads_and_writes(rule, monkeypatch):
-    monkeypatch.setattr(idle, "_MOST_MISSED", 50)
-    monkeypatch.setattr(idle, "_no_decays", idle._no_decays.__wrapped__)
+    monkeypatch.setattr(idle, "MOST_MISSED", 50)
     monkeypatch.setattr(idle, "_ELEMENTS_AT_ONCE", 100)
     torch.manual_seed(rule)
     draw, kernel, table = random.Random(rule), NativeKernel(torch.device("cpu")), Table("t", torch.randn(80, 3))
-    state, rows = tuple(torch.zeros(80, 3) for _ in reference.STATE_NAMES[rule]), IdleRows(table.weight)
+    state, rows = tuple(torch.zeros(80, 3) for _ in reference.STATE_NAMES[rule]), IdleRows(torch.empty(80).int())
     expected, lags = [tensor.double() for tensor in (table.weight, *state)], []
     for number in range(1, 400):
         optimizer = scheduled(rule, draw, number)
@@ -59,9 +58,11 @@ def test_weights_and_state_follow_a_dense_update_under_schedules_reads_and_write
             del optimizer.options["eps"]
         ids, values = torch.randint(79, (1,)), torch.randn(1, 3)
         step = Step(rule, optimizer.coefficients(number), state, number)
-        update = [(Gradient(table, [lookup_of_rows(table, ids, values)]), step._replace(idle=rows.advance(step)))]
+        idle.prepare([rows], [step])
+        update = [(Gradient(table, [lookup_of_rows(table, ids, values)]), step)]
         kernel.update(update)
         kernel.sweep(update)
+        idle.count([rows], [step])
         lags.append(update[0][1].idle.missed)
         optimizer._step_every_row(torch.zeros(80, 3).index_add(0, ids, values).double(), number, *expected)
         if number in (20, 120, 121, 310, 399):

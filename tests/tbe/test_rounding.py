@@ -1,3 +1,5 @@
+from dataclasses import replace
+
 import pytest
 import torch
 
@@ -11,7 +13,7 @@ narrow_types = pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16],
 def add(kernel, table, amount, number=1):
     grad = -torch.full(table.weight.shape, amount)
     lookup = lookup_of_rows(table, torch.arange(len(grad)), grad)
-    kernel.update([(Gradient(table, [lookup]), SUBTRACT._replace(number=number))])
+    kernel.update([(Gradient(table, [lookup]), replace(SUBTRACT, number=number))])
     return table.weight
 
 

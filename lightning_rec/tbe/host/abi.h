@@ -13,11 +13,6 @@ enum Storage : int64_t { kFp32, kFp16, kBf16 };
 enum Pooling : int64_t { kSum, kMean, kUnpooled };
 enum Result : int64_t { kFine, kBadId, kBadOffsets, kOutOfMemory, kTooManyIds };
 
-struct Table {
-  void* weight;
-  int64_t rows, width;
-};
-
 struct Lookup {
   const int64_t* ids;
   const int64_t* offsets;
@@ -27,7 +22,7 @@ struct Lookup {
   int64_t columns;  // From one row of `values` to the next.
 };
 
-// One feature of a lookup, as `sources` in ops.py describes it.
+// One feature of a lookup, as `Source` in _common/descriptors.py describes it.
 struct Source {
   int64_t lookup, table;
   Pooling pooling;

@@ -10,7 +10,6 @@ namespace rec {
 // One table's step.
 struct Step {
   Table table;
-  float *first, *second, *third;
   Coefficients coefficients;
   float scale;
   Noise noise;
@@ -46,7 +45,8 @@ void step_group(const Step& step, const Group& group) {
   const Coefficients c = step.coefficients;
   const Noise noise = step.noise;
   const float scale = step.scale;
-  float *const firsts = step.first, *const seconds = step.second, *const thirds = step.third, *const sums = group.sums;
+  float *const firsts = step.table.first, *const seconds = step.table.second, *const thirds = step.table.third;
+  float* const sums = group.sums;
   const int64_t *const rows = group.rows, count = group.count, ahead = group.ahead;
   const int64_t width = step.table.width, padded = ceil_div(width, kLanes) * kLanes;
   const Part last = last_part(width);
@@ -120,14 +120,13 @@ using StepGroup = void (*)(const Step&, const Group&);
 // Defined in update.cpp alone, so that the rules are compiled once.
 StepGroup step_group_for(Storage storage, int64_t rule);
 
-// `states` has three for each table, null where the rule has fewer. `idle` and `scales` may be null.
-inline std::vector<Step> steps_of(const Table* tables, int64_t count, float* const* states,
-                                  const Coefficients* coefficients, const Noise* noise, const Idle* idle,
-                                  const float* scales) {
+inline std::vector<Step> steps_of(const Table* tables, int64_t count, const StepScalars* scalars) {
   std::vector<Step> steps;
-  for (int64_t t = 0; t < count; ++t, states += 3)
-    steps.push_back({tables[t], states[0], states[1], states[2], coefficients[t], scales ? scales[t] : 1.0f, noise[t],
-                     idle ? idle[t] : Idle{}});
+  for (const Table* table = tables; table < tables + count; ++table) {
+    const Scalars& own = scalars_at(scalars, table->scalars);
+    steps.push_back({*table, own.coefficients, own.scale, {own.seed, table->first_row, table->first_column},
+                     idle_of(*table, scalars)});
+  }
   return steps;
 }
 

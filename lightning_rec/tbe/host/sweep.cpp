@@ -89,8 +89,9 @@ struct Sweep {
   // Where neither the rule nor the rounding tells rows apart, neighbours can be taken as one wide row.
   static void as_one_row(StepGroup function, Step step, int64_t begin, int64_t count, float* zeros) {
     const int64_t start = begin * step.table.width, row = 0;
-    step.table = {static_cast<float*>(step.table.weight) + start, 1, count * step.table.width};
-    for (float** state : {&step.first, &step.second, &step.third}) *state = *state ? *state + start : nullptr;
+    Table& table = step.table;
+    table.weight = static_cast<float*>(table.weight) + start, table.rows = 1, table.width *= count;
+    for (float** state : {&table.first, &table.second, &table.third}) *state = *state ? *state + start : nullptr;
     function(step, {&row, 1, 0, zeros});
   }
 
@@ -133,10 +134,9 @@ struct Sweep {
 
 }  // namespace
 
-REC_EXPORT Result rec_sweep(const Table* tables, int64_t table_count, int64_t threads, Storage storage, int64_t rule,
-                            float* const* states, const Coefficients* coefficients, const Noise* noise,
-                            const Idle* idle) try {
-  const std::vector<Step> steps = steps_of(tables, table_count, states, coefficients, noise, idle, nullptr);
+REC_EXPORT Result rec_sweep(const Table* tables, int64_t table_count, Storage storage, int64_t rule,
+                            const StepScalars* scalars, int64_t threads) try {
+  const std::vector<Step> steps = steps_of(tables, table_count, scalars);
   std::vector<Task> tasks;
   int64_t elements = 0, zero_count = kRun * kWidestJoined;
   for (const Step& step : steps) {

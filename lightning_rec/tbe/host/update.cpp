@@ -32,7 +32,7 @@ double sum_of_squares(const float* values, int64_t count) {
 void mark_group(const Step& step, const Group& group) {
   const Idle idle = step.idle;
   const int64_t width = step.table.width;
-  float* const states[] = {step.first, step.second};
+  float* const states[] = {step.table.first, step.table.second};
   for (int64_t r = 0; r < group.count; ++r) {
     __builtin_prefetch(idle.stamps + group.rows[r + group.ahead]);
     const int64_t row = group.rows[r];
@@ -189,10 +189,9 @@ StepGroup step_group_for(Storage storage, int64_t rule) {
 }
 
 REC_EXPORT Result rec_update(const Table* tables, int64_t table_count, const Lookup* lookups, const Source* sources,
-                             int64_t source_count, int64_t threads, Storage storage, int64_t rule, float* const* states,
-                             const Coefficients* coefficients, const Noise* noise, const Idle* idle,
-                             const float* scales) try {
-  const std::vector<Step> steps = steps_of(tables, table_count, states, coefficients, noise, idle, scales);
+                             int64_t source_count, Storage storage, int64_t rule, const StepScalars* scalars,
+                             int64_t threads) try {
+  const std::vector<Step> steps = steps_of(tables, table_count, scalars);
   const Call call{steps.data(), step_group_for(storage, rule), storage == kFp32 ? 4 : 2};
   return run(tables, table_count, lookups, sources, source_count, threads, call);
 } catch (const std::bad_alloc&) {
@@ -200,7 +199,7 @@ REC_EXPORT Result rec_update(const Table* tables, int64_t table_count, const Loo
 }
 
 REC_EXPORT Result rec_squared_norms(const Table* tables, int64_t table_count, const Lookup* lookups,
-                                    const Source* sources, int64_t source_count, int64_t threads, double* norms) try {
+                                    const Source* sources, int64_t source_count, double* norms, int64_t threads) try {
   return run(tables, table_count, lookups, sources, source_count, threads, {nullptr, nullptr, 0, norms});
 } catch (const std::bad_alloc&) {
   return kOutOfMemory;

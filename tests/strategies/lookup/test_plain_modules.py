@@ -163,10 +163,7 @@ def test_separate_modules_share_one_exchange_one_forward_and_one_update():
         model.on_train_batch_end = lambda output, batch, index: profile.stop() if index == 3 else None
         make_trainer(2, strategy={"sharding": "row_wise"}).fit(model, batches(this_rank(), 2))
         names = [event.name for event in profile.events()]
-        return [
-            names.count(name)
-            for name in ("lightning_rec::tbe_forward", "lightning_rec::tbe_update", "c10d::alltoall_base_")
-        ]
+        return [names.count(name) for name in ("rec_sharded: lookup", "rec_sharded: update", "c10d::alltoall_base_")]
 
     for one, many in ranks.run(lambda: (calls_in_last_step(1), calls_in_last_step(26))):
         assert many == one
