@@ -29,6 +29,13 @@ def _starting_values(rows: int, width: int) -> Tensor:
     return torch.empty(rows, width).uniform_(-0.01, 0.01, generator=torch.Generator().manual_seed(0))
 
 
+def zipf_ids(rows: int, count: int, generator: torch.Generator) -> Tensor:
+    """Zipf(1.05), with the popular rows scattered over the table as hashing leaves them."""
+    odds = (torch.arange(1, rows + 1, dtype=torch.float64) ** -1.05).cumsum(0)
+    draws = torch.rand(count, dtype=torch.float64, generator=generator) * odds[-1]
+    return torch.searchsorted(odds, draws) * 2_147_483_647 % rows
+
+
 @dataclass(frozen=True)
 class Workload:
     tables: int
@@ -41,10 +48,7 @@ class Workload:
     """SiLU in the place of ReLU."""
 
     def ids(self, count: int, generator: torch.Generator) -> Tensor:
-        """Zipf(1.05), with the popular rows scattered over the table as hashing leaves them."""
-        odds = (torch.arange(1, self.rows + 1, dtype=torch.float64) ** -1.05).cumsum(0)
-        draws = torch.rand(count, dtype=torch.float64, generator=generator) * odds[-1]
-        return torch.searchsorted(odds, draws) * 2_147_483_647 % self.rows
+        return zipf_ids(self.rows, count, generator)
 
     def batches(self, count: int = 8, seed: int = 0, pinned: bool = False) -> list[Batch]:
         generator, keys = torch.Generator().manual_seed(seed), [f"f{index}" for index in range(self.tables)]

@@ -79,7 +79,8 @@ class GroupSteps:
             for entry in self._entries:
                 entry["step"] += steps
         else:
-            torch._foreach_add_(list(map(dict.__getitem__, self._entries, repeat("step"))), steps)
+            for counter in self._counters:
+                counter[()] += steps
 
     def _stand(self, rule: Rule) -> tuple[object, object]:
         """What changes when anyone replaces an entry of the optimizer's state or a tensor in one, and those."""
@@ -96,6 +97,9 @@ class GroupSteps:
             state.no_momentum_yet |= bool(self.group.get("momentum")) and lacks_buffer
         self._tensors = [state.tensors(self.group, rule) for state in self._states]
         self._entries = [self.optimizer.state[table.parameter] for table in self.tables]
+        counters = map(dict.get, self._entries, repeat("step"))
+        # Adding through NumPy takes a tenth of the time.
+        self._counters = [counter.numpy() for counter in counters if isinstance(counter, torch.Tensor)]
         # What is held keeps its identity from being used again.
         self._standing, self._held = self._stand(rule)
 

@@ -42,6 +42,7 @@ USED_BY = {
     "_schema": "torch._ops:OpOverload",
     "_torchdynamo_orig_callable": "torch._dynamo.eval_frame",
     "_check_mixed_imports": "lightning.pytorch.utilities.compile lightning.pytorch.utilities.model_helpers",
+    "_current_fx_name": "lightning.pytorch:LightningModule.log",
     "_computed": f"{CONNECTORS}.logger_connector.result:_ResultCollection",
     "_configure_launcher": f"{CONNECTORS}.accelerator_connector",
     "_instantiator": "lightning.pytorch.core.mixins.hparams_mixin lightning.pytorch.core.saving",

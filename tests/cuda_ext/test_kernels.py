@@ -263,6 +263,19 @@ def test_an_update_and_a_sweep_do_nothing_while_a_fault_stands(kernel):
     assert torch.equal(table.weight, before)
 
 
+@pytest.mark.parametrize("weighted", [False, True])
+def test_ids_may_be_a_buffer_with_room_to_spare(kernel, weighted):
+    draw = Draw(3)
+    exact = draw.lookup(draw.layout([Table("t", torch.randn(30, 16))], pooled=True), weighted, batch=33)
+    ids, weights = (t if t is None else torch.cat([t, t.new_full([1500], 7)]) for t in (exact.ids, exact.weights))
+    padded = Lookup(exact.layout, ids, exact.offsets, weights, exact.grad, count=exact.offsets[-1:].clone())
+    assert torch.equal(kernel.forward(padded), kernel.forward(exact))
+    norms = [kernel.squared_norms([Gradient(exact.layout.tables[0], [lookup])]) for lookup in (padded, exact)]
+    assert norms[0] == norms[1] > 0
+    with pytest.raises(ValueError, match="do not fit the ids"):
+        kernel.forward(replace(padded, count=padded.count + 1))
+
+
 def test_tensors_that_a_kernel_would_misread_are_refused(kernel):
     lookup = one_table(9, 16, torch.arange(9))
     gradient = Gradient(lookup.layout.tables[0], [lookup])

@@ -19,7 +19,22 @@ def test_plain_modules_equal_the_auto_strategy():
     assert_same(train(**ON_GPU), train(strategy="auto"))
 
 
-def test_meta_tables_start_from_the_values_that_they_get_on_the_cpu():
+def test_large_meta_tables_are_made_on_the_gpu_and_leave_its_generator_alone():
+    def made(rows):
+        model = plain._without_predictions(plain.Plain(None, rows=torch.nn.Embedding(rows, 4, device="meta")))
+        torch.manual_seed(0)
+        before = torch.cuda.get_rng_state()
+        make_trainer(**ON_GPU).predict(model, plain.batches(0))
+        assert torch.equal(torch.cuda.get_rng_state(), before)
+        return model.rows.weight.detach()
+
+    longer, shorter = made(900_000), made(600_000)
+    assert torch.equal(longer[: 2**19], shorter[: 2**19])
+    assert not torch.equal(longer[: 2**18], longer[2**18 : 2**19])
+    assert abs(float(longer.std()) - 1) < 0.01
+
+
+def test_small_meta_tables_start_from_the_values_that_they_get_on_the_cpu():
     make_model = partial(Toy, device=torch.device("meta"))
     assert_same(fit(make_model, **ON_GPU), fit(make_model))
 

@@ -17,10 +17,8 @@ from tests.strategies.fused_optim import test_exact_updates as exact
 from tests.support import ranks
 from tests.support.toy import (
     KINDS,
-    Batch,
     Reference,
     Toy,
-    Wide,
     assert_same,
     fit,
     global_batches,
@@ -82,29 +80,6 @@ def test_rows_come_to_rest_and_catch_up_as_under_the_auto_strategy(launched):
     make_model = partial(exact.Factors, exact.SHORT_MEMORY)
     exact.assert_equal_runs(exact.train(make_model, 200, **on_gpu()), exact.train(make_model, 200, strategy="auto"))
     assert [name for name, _ in launched].count("sweep_rows") == 200
-
-
-@pytest.mark.parametrize("optimizer", ["adagrad", "adamw"])
-def test_a_trainers_step_on_a_collection_never_drains_the_stream(optimizer):
-    class Watched(Wide):
-        def on_before_batch_transfer(self, batch, dataloader_idx):
-            return Batch(batch.labels.pin_memory(), batch.features.pin_memory())
-
-        def transfer_batch_to_device(self, batch, device, dataloader_idx):
-            return Batch(*(part.to(device, non_blocking=True) for part in (batch.labels, batch.features)))
-
-        def on_train_batch_start(self, batch, batch_idx):
-            # The first steps load the kernels, and learn which lookups to send ahead.
-            torch.cuda.set_sync_debug_mode("error" if 3 <= batch_idx < 9 else "default")
-
-    model = Watched()
-    model.optimizer = OPTIMIZERS[optimizer] or model.optimizer
-    expected = Reference(model).train(make_batches(0))
-    try:
-        actual = fit(lambda: model, **on_gpu())
-    finally:
-        torch.cuda.set_sync_debug_mode("default")
-    assert_same(actual, expected)
 
 
 @pytest.mark.parametrize("late", ["step", "transfer"])

@@ -18,6 +18,7 @@ from tests.support.toy import (
     MIXED,
     Loader,
     Toy,
+    Wide,
     assert_same,
     fit,
     make_batch,
@@ -189,3 +190,19 @@ def test_a_sharded_model_loads_a_whole_state_dict_and_its_own_and_can_be_copied(
 
 def test_the_registered_name_builds_the_strategy():
     assert isinstance(make_trainer(strategy="rec_sharded").strategy, RecShardedStrategy)
+
+
+def test_ids_per_bag_puts_the_two_busy_tables_on_different_ranks():
+    def holders(ids_per_bag):
+        model = Wide(keys="abst")
+        options = {"sharding": "table_wise", "ids_per_bag": ids_per_bag}
+        (trainer := make_trainer(2, strategy=options, max_steps=0)).fit(model, make_batches(0))
+        return {table.name: table.placement.shards[0].rank for table in trainer.strategy._sharded.tables}
+
+    for busy in ("ab", "as", "at"):
+        for placed in ranks.run(holders, {f"[{busy}]": 500}):
+            assert placed[busy[0]] != placed[busy[1]]
+    with pytest.raises(ValueError, match="`ids_per_bag` names 'z'"):
+        make_trainer(strategy={"ids_per_bag": {"z": 2}}).fit(Wide(), make_batches(0))
+    with pytest.raises(ValueError, match="`ids_per_bag` got 0 for 'a'"):
+        make_trainer(strategy={"ids_per_bag": {"a": 0}})
