@@ -54,7 +54,7 @@ setup(
             Extension(
                 f"lightning_rec.tbe.host._{name}",
                 sorted(glob(f"{HOST}/*.cpp")),
-                depends=[*sorted(glob(f"{HOST}/*.h")), "cuda_ext/csrc/row_update.h"],
+                depends=[*sorted(glob(f"{HOST}/*.h")), *sorted(glob("cuda_ext/csrc/*.h"))],
                 include_dirs=["cuda_ext/csrc"],
                 extra_compile_args=FLAGS + flags,
                 extra_link_args=["-fopenmp"],

@@ -13,7 +13,7 @@ from torch import Tensor, nn
 from torch.nn.functional import binary_cross_entropy_with_logits
 from torch.optim import Adagrad, Optimizer
 from torch.optim.lr_scheduler import LRScheduler
-from torchrec import EmbeddingBagCollection, EmbeddingBagConfig, KeyedJaggedTensor
+from torchrec import EmbeddingBagCollection, EmbeddingBagConfig, KeyedJaggedTensor, KeyedTensor
 from typing_extensions import override
 
 from lightning_rec._compat.lightning import built_by_cli
@@ -22,6 +22,7 @@ from lightning_rec.data.batches import Batch, WeightedBatch
 from lightning_rec.data.encoding import Encoding, SavedEncoding
 from lightning_rec.data.errors import DataError
 from lightning_rec.metrics import RankerMetrics
+from lightning_rec.nn import DynamicEmbeddingBag
 from lightning_rec.optim import SplitOptimizer
 from lightning_rec.strategies import RecShardedStrategy
 
@@ -45,6 +46,24 @@ def _table_rate(tables: int, rows: int) -> float:
     return 60 * speedup * share
 
 
+class _RawIdTables(nn.ModuleDict):
+    """Stands where the collection does, for an encoding with raw ids."""
+
+    def __init__(self, capacities: dict[str, int], width: int, device: torch.device) -> None:
+        options: dict[str, Any] = {"init_std": _INITIAL_RANGE / math.sqrt(3), "include_last_offset": True}
+        super().__init__(
+            {
+                key: DynamicEmbeddingBag(rows, width, mode="sum", device=device, **options)
+                for key, rows in capacities.items()
+            }
+        )
+
+    def forward(self, sparse: KeyedJaggedTensor) -> KeyedTensor:
+        bags = sparse.to_dict()
+        pooled = [table(bags[key].values(), bags[key].offsets()) for key, table in self.items()]
+        return KeyedTensor(list(self), [part.shape[1] for part in pooled], torch.cat(pooled, dim=1))
+
+
 class Ranker(LightningModule):
     """Scores a row with a linear term for each column, plus a cross network and an MLP side by side (DCN-v2).
 
@@ -63,8 +82,10 @@ class Ranker(LightningModule):
         encoding: The model's columns, as a checkpoint keeps them. By default the data module supplies them.
         table_eps: Adagrad's ``eps`` for the tables, which holds an id back until it has been seen often. Divide it by
             the factor by which the batch exceeds 256 rows.
+        capacity_factor: With ``--data.raw_ids``: multiplies each table's ``max_rows``. A later fit may raise it.
     """
 
+    embeddings: nn.Module
     term_scales: Tensor
 
     def __init__(
@@ -79,6 +100,7 @@ class Ranker(LightningModule):
         lr_scheduler: Callable[[Optimizer], LRScheduler] | None = None,
         encoding: SavedEncoding | None = None,
         table_eps: float = 0.015,
+        capacity_factor: float = 1.0,
     ) -> None:
         super().__init__()
         self.save_hyperparameters(logger=False)
@@ -106,19 +128,17 @@ class Ranker(LightningModule):
             raise DataError(
                 f"--model.embedding_dim is {width}. Raise it to at least the {len(encoding.labels)} labels."
             )
-        tables = [
-            EmbeddingBagConfig(
-                name=key,
-                num_embeddings=rows,
-                embedding_dim=width,
-                weight_init_min=-_INITIAL_RANGE,
-                weight_init_max=_INITIAL_RANGE,
-            )
-            for key, rows in zip(encoding.sparse_keys, encoding.table_rows.values(), strict=True)
-        ]
         # On the meta device, no rank ever holds a whole table.
         sharded = self._trainer is not None and isinstance(self.trainer.strategy, RecShardedStrategy)
-        self.embeddings = EmbeddingBagCollection(tables, device=torch.device("meta" if sharded else "cpu"))
+        device = torch.device("meta" if sharded else "cpu")
+        sizes = dict(zip(encoding.sparse_keys, encoding.table_rows.values(), strict=True))
+        if encoding.raw_ids:
+            capacities = {key: math.ceil(rows * self.hparams["capacity_factor"]) for key, rows in sizes.items()}
+            self.embeddings = _RawIdTables(capacities, width, device)
+        else:
+            limits = {"weight_init_min": -_INITIAL_RANGE, "weight_init_max": _INITIAL_RANGE}
+            configs = [EmbeddingBagConfig(rows, width, key, **limits) for key, rows in sizes.items()]
+            self.embeddings = EmbeddingBagCollection(configs, device=device)
         self._build_dense(encoding)
 
     def _build_dense(self, encoding: Encoding) -> None:

@@ -37,3 +37,10 @@ def _leave_the_process_as_it_was():
     os.environ.clear()
     os.environ.update(environment)
     logging.disable(logging.NOTSET)
+
+
+@pytest.fixture(scope="session")
+def emulator(tmp_path_factory):
+    from tests.cuda_ext.backends import Emulator
+
+    return Emulator(tmp_path_factory.mktemp("emulated"))

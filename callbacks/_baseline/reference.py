@@ -7,7 +7,7 @@ mismatch shows in the step that caused it, and a table costs only the rows of th
 import time
 from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, nullcontext
 from functools import partial
 from typing import Any, cast
 
@@ -18,11 +18,13 @@ from torch.nn.modules.module import register_module_forward_pre_hook
 from torch.nn.parameter import is_lazy
 from torchmetrics import Metric, MetricCollection
 
+from lightning_rec._common import peers
 from lightning_rec._common.random_state import RandomState
 from lightning_rec._common.ranks import Ranks
 from lightning_rec.callbacks._baseline.copying import copy_of, copy_of_parameter, plain_copy
 from lightning_rec.callbacks._baseline.generators import generators_in_reach, wound_back
 from lightning_rec.callbacks._baseline.tables import RowTable, WithheldWeight, serve_rows
+from lightning_rec.nn.dynamic import DynamicTable
 
 Outputs = dict[str, list[Tensor]]
 
@@ -95,7 +97,13 @@ class ReferenceModel:
         self.drop_model()
         self.model = plain_copy(self.run_model, self.weights, self._shared(), self._memo)
         for table in self.tables:
-            vars(self.model.get_submodule(table.name))["forward"] = partial(self._look_up, table)
+            module = self.model.get_submodule(table.name)
+            has_map = isinstance(module, DynamicTable)
+            vars(module)["look_up_rows" if has_map else "forward"] = partial(self._look_up, table)
+            if has_map:
+                # Its rows are read from the run's table, where the run is about to write the same first vectors.
+                own = [] if isinstance(module.weight, WithheldWeight) else [module.weight]
+                vars(module)["mirrors"] = [table.module.weight, *own]
 
     def forward(self, args: Sequence[Any], watch_modules: bool) -> tuple[Outputs, RandomState]:
         """Going first, it finds everything as the run will. Returns the generators as it left them, too."""
@@ -130,6 +138,7 @@ class ReferenceModel:
         with (
             RandomState(self.ranks.device).replayed(),
             wound_back(self._generators),
+            peers.spanning(self.ranks.control) if self.ranks.size > 1 else nullcontext(),
             torch.compiler.set_stance("force_eager"),
             register_module_forward_pre_hook(refuse),
         ):

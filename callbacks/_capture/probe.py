@@ -20,7 +20,7 @@ _LIGHTNING = frozenset({"lightning", "pytorch_lightning", "lightning_fabric", "l
 _LIBRARIES = _LIGHTNING | sys.stdlib_module_names | {"torch", "torchrec", "torchmetrics", "fbgemm_gpu", "numpy"}
 _LIBRARIES |= {"wrapt", "typing_extensions", "sympy", "cuda", "triton", ""}
 _OUR_MODELS = ("lightning_rec.ranker", "lightning_rec._piecewise")
-_LAYERS = ("torch.nn.modules.", "torchrec.", "lightning_rec.nn.")
+_LAYERS = ("torch.nn.modules.", "torchrec.", "lightning_rec.nn.", "lightning_rec.tbe.hash_index")
 _OF_TABLES = ("padding_idx", "mode", "max_norm", "scale_grad_by_freq", "include_last_offset", "sparse", "training")
 _PROGRESS = frozenset(
     {"global_step", "total_batch_idx", "is_last_batch", "fit_loop", "get_last_lr", "last_epoch", "should_stop"}

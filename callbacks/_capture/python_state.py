@@ -20,7 +20,9 @@ from torchmetrics import Metric, MetricCollection
 
 from lightning_rec.callbacks._capture.graphs import Uncapturable
 from lightning_rec.callbacks._capture.probe import Probe, is_users_module
+from lightning_rec.nn.id_map import IdMap
 from lightning_rec.strategies.pipeline.batch_parts import attributes
+from lightning_rec.tbe.hash_index import HashIndex
 
 _MOST_VALUES, _MOST_BYTES = 200_000, 2**16
 _SCALARS = (str, bytes, int, float, complex, type(None), Enum, np.generic, torch.dtype, torch.device)
@@ -132,6 +134,7 @@ class PythonState:
     def _visit_object(self, label: str, value: Any) -> None:
         package = type(value).__module__.partition(".")[0]
         is_layer = isinstance(value, nn.Module)
+        is_layer |= type(value).__module__ in (IdMap.__module__, HashIndex.__module__)
         if not (is_layer or is_users_module(package) or package in ("types", "argparse", "torchrec")):
             return
         own = getattr(value, "__dict__", None)

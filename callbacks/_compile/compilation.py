@@ -13,9 +13,9 @@ import torch
 from lightning.pytorch.utilities import rank_zero_info
 from torch._dynamo.utils import counters, graph_break_reasons
 
-F = TypeVar("F", bound=Callable[..., Any])
+from lightning_rec._compat.torch import INTENDED_BREAK
 
-INTENDED_BREAK = "lightning_rec runs this call eagerly"
+F = TypeVar("F", bound=Callable[..., Any])
 
 _QUIET_STEPS = 10
 _SKIPPED_FOR_A_LOOP = re.compile(r"graph break in loop.*frame skipped: ([^\n]+)", re.DOTALL)

@@ -18,7 +18,7 @@ from torch._guards import detect_fake_mode
 from torch._subclasses import FakeTensor
 from torch.multiprocessing.reductions import StorageWeakRef
 
-from lightning_rec.callbacks._compile.compilation import INTENDED_BREAK
+from lightning_rec._compat.torch import INTENDED_BREAK
 from lightning_rec.strategies.lookup.modules import attachment_of
 
 Backend = Callable[..., Callable[..., Any]]

@@ -10,8 +10,9 @@ from torch._dynamo.eval_frame import skip_code
 from torchmetrics import Metric, MetricCollection
 
 from lightning_rec._common.tables import TableModule, is_collection
+from lightning_rec._compat.torch import eagerly
 from lightning_rec._compat.torchrec import is_a
-from lightning_rec.callbacks._compile.compilation import INTENDED_BREAK, with_own_cache
+from lightning_rec.callbacks._compile.compilation import with_own_cache
 from lightning_rec.callbacks._compile.hoisting import hoistable
 from lightning_rec.strategies.lookup.modules import attachment_of
 
@@ -124,7 +125,6 @@ def _as_own_frame(forward: Callable[..., Any]) -> Callable[..., Any]:
 
 
 def _eagerly(function: Callable[..., Any], first: Callable[[], None] = lambda: None) -> Callable[..., Any]:
-    @torch.compiler.disable(reason=INTENDED_BREAK)  # type: ignore[untyped-decorator]
     def outside_graph(*args: Any, **kwargs: Any) -> Any:
         first()
         result = function(*args, **kwargs)
@@ -133,12 +133,4 @@ def _eagerly(function: Callable[..., Any], first: Callable[[], None] = lambda: N
                 mark_jagged(value)
         return result
 
-    def eager_call(*args: Any, **kwargs: Any) -> Any:
-        if not torch.compiler.is_compiling():
-            return outside_graph(*args, **kwargs)
-        with torch._dynamo.error_on_graph_break(False):
-            return outside_graph(*args, **kwargs)
-
-    # Callers still trace into it. As a frame of its own, it would be compiled again for every module.
-    skip_code(eager_call.__code__)
-    return eager_call
+    return eagerly(outside_graph)

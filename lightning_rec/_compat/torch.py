@@ -6,12 +6,16 @@ import traceback
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from enum import Enum
+from functools import wraps
 from itertools import islice
-from typing import Any
+from typing import Any, ParamSpec, TypeVar, cast
 
 import torch
 from torch import Tensor
 from torch._functorch.pyfunctorch import temporarily_clear_interpreter_stack
+
+P = ParamSpec("P")
+T = TypeVar("T")
 
 
 def tensors_on(storage: torch.UntypedStorage) -> int:
@@ -57,8 +61,41 @@ def allow_in_foreach(subclass: type[Tensor]) -> None:
 
 def is_clipping_by_value() -> bool:
     """Whether the caller is within ``clip_grad_value_``, which clamps a list from below and then alike from above."""
-    frames = islice(traceback.walk_stack(sys._getframe()), 12)
-    return any(frame.f_code is inspect.unwrap(torch.nn.utils.clip_grad_value_).__code__ for frame, _ in frames)
+    return _is_called_by(inspect.unwrap(torch.nn.utils.clip_grad_value_), 12)
+
+
+def is_averaging_a_model() -> bool:
+    """Whether the caller is within the copy that an ``AveragedModel`` makes of its model."""
+    return _is_called_by(torch.optim.swa_utils.AveragedModel.__init__, None)
+
+
+def _is_called_by(function: Callable[..., Any], depth: int | None) -> bool:
+    return any(frame.f_code is function.__code__ for frame, _ in islice(traceback.walk_stack(sys._getframe()), depth))
+
+
+def running_ddp_group() -> Any:
+    """The process group of the DistributedDataParallel whose forward is running, if one is."""
+    ddp = torch.nn.parallel.DistributedDataParallel._get_active_ddp_module()
+    return None if ddp is None else ddp.process_group
+
+
+INTENDED_BREAK = "lightning_rec runs this call eagerly"
+
+
+def eagerly(function: Callable[P, T]) -> Callable[P, T]:
+    """Keeps it out of compiled graphs, by a break that not even ``CompileModel(fullgraph=True)`` minds."""
+    outside = torch.compiler.disable(function, reason=INTENDED_BREAK)
+
+    @wraps(function)
+    def call(*args: P.args, **kwargs: P.kwargs) -> T:
+        if not torch.compiler.is_dynamo_compiling():
+            return cast(T, outside(*args, **kwargs))
+        with torch._dynamo.error_on_graph_break(False):
+            return cast(T, outside(*args, **kwargs))
+
+    # Callers still trace into it. As a frame of its own, it would be compiled again for every function.
+    torch._dynamo.eval_frame.skip_code(cast(Any, call).__code__)
+    return call
 
 
 def collectives_started(group: Any) -> int:

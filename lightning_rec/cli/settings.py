@@ -43,7 +43,7 @@ def last_checkpoint(callbacks: Any) -> str | None:
 
 def require_usable(now: dict[str, dict[str, Any]], saved: dict[str, dict[str, Any]], training: bool) -> None:
     """Refuse an option that differs from the checkpoint's, where a trained model cannot follow it."""
-    fixed = [("model", name) for name in saved["model"] if name not in ("learning_rate", "encoding")]
+    fixed = [("model", name) for name in saved["model"] if name not in ("learning_rate", "encoding", "capacity_factor")]
     for group, name in (*fixed, ("data", "max_table_rows"), ("data", "table_budget")):
         before = saved[group].get(name, now[group].get(name))
         if now[group].get(name) == (list(before) if isinstance(before, tuple) else before):

@@ -10,6 +10,7 @@ from torch import Tensor
 from torchrec.sparse.jagged_tensor import KeyedJaggedTensor
 
 from lightning_rec.data.encoding import Encoding
+from lightning_rec.data.hashing import Hashes
 
 
 class Batch(NamedTuple):
@@ -42,19 +43,21 @@ def dense_features(encoding: Encoding, squashed: NDArray[np.float32]) -> Tensor:
 
 
 def sparse_features(
-    encoding: Encoding, hashes: NDArray[np.uint32], bag_lengths: NDArray[np.int32], bags: Sequence[NDArray[np.uint32]]
+    encoding: Encoding, hashes: Hashes, bag_lengths: NDArray[np.int32], bags: Sequence[Hashes]
 ) -> KeyedJaggedTensor:
     """``hashes`` and ``bag_lengths`` are [columns, rows]. ``bags`` has the hashes of each multi-valued column."""
     singles, size = hashes.shape
     rows = encoding.moduli
-    # NumPy vectorises division by a constant, but not the remainder.
-    ids = [(hashes - hashes // rows[:singles] * rows[:singles]).ravel()]
-    ids += [bag % table_rows for bag, table_rows in zip(bags, rows[singles:], strict=True)]
+    ids = [hashes.ravel(), *bags]
+    if not encoding.raw_ids:
+        # NumPy vectorises division by a constant, but not the remainder.
+        ids = [(hashes - hashes // rows[:singles] * rows[:singles]).ravel()]
+        ids += [bag % table_rows for bag, table_rows in zip(bags, rows[singles:], strict=True)]
     lengths = np.ones((len(rows), size), np.int32)
     lengths[singles:] = bag_lengths
     return KeyedJaggedTensor(
         encoding.sparse_keys,
-        torch.from_numpy(np.concatenate(ids, dtype=np.int64)),
+        torch.from_numpy(np.concatenate(ids, dtype=np.int64, casting="unsafe")),
         lengths=torch.from_numpy(lengths.ravel()),
         stride=size,
         length_per_key=[size] * singles + [len(bag) for bag in bags],

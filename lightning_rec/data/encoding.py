@@ -49,6 +49,7 @@ class SavedEncoding(TypedDict, total=False):
     mean_weight: float
     training_rows: int
     distinct_values: int
+    raw_ids: bool
     reading: _SavedDialect
     left_out: list[str]
 
@@ -74,6 +75,7 @@ class Encoding:
     mean_weight: float = 1.0
     training_rows: int = 0
     distinct_values: int = 0  # of all sparse columns together
+    raw_ids: bool = False  # an id is a cell's whole hash, and a table's rows are the most ids that it takes
     # Of the files that it was fitted to: how they were written, and their other columns.
     reading: dict[str, Any] | None = field(default=None, compare=False)
     left_out: list[str] = field(default_factory=list, compare=False)
@@ -116,7 +118,8 @@ class Encoding:
     def roles(self) -> Roles:
         """Those of a file to score."""
         numeric, multi_valued, categorical = (*self.numeric,), (*self.multi_valued,), (*self.categorical,)
-        return Roles((), numeric, multi_valued, categorical, value_separator=self.value_separator, closed=True)
+        options: dict[str, Any] = {"value_separator": self.value_separator, "closed": True, "wide": self.raw_ids}
+        return Roles((), numeric, multi_valued, categorical, **options)
 
     def require_agreement(self, given: Roles, positive: object) -> None:
         """Refuse the options that say otherwise than this encoding, which a trained model cannot change."""
@@ -126,6 +129,7 @@ class Encoding:
             held = {*getattr(self, role), *(() if role == "numeric" else self.left_out)}
             faults += [f"--data.{role} names {name!r}" for name in getattr(given, role) if name not in held]
         faults += [f"--data.ignored names {name!r}" for name in given.ignored if name in inputs]
+        faults += ["--data.raw_ids is set"] * (given.wide and not self.raw_ids)
         # Another file may call the labels otherwise.
         reordered = given.labels != tuple(self.labels) and set(given.labels) & set(self.labels)
         if given.labels and (len(given.labels) != len(self.labels) or reordered or inputs & set(given.labels)):

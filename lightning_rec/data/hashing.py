@@ -8,6 +8,8 @@ import pyarrow as pa
 import pyarrow.compute as pc
 from numpy.typing import NDArray
 
+Hashes = NDArray[np.unsignedinteger]
+
 _M = np.uint64(0xC6A4A7935BD1E995)
 _R = np.uint64(47)
 
@@ -75,9 +77,13 @@ def murmur64(cells: pa.Array) -> NDArray[np.uint64]:
     return hashes ^ (hashes >> _R)
 
 
-def hash_cells(cells: pa.Array) -> NDArray[np.uint32]:
-    """The low 32 bits of the hash of each canonical cell. An id is this, modulo the rows of its table."""
-    return murmur64(cells).astype(np.uint32)
+def hash_type(wide: bool) -> type[np.unsignedinteger]:
+    return np.uint64 if wide else np.uint32
+
+
+def hash_cells(cells: pa.Array, wide: bool = False) -> Hashes:
+    """Of each canonical cell. A raw id is all 64 bits, and any other the low 32, modulo the rows of its table."""
+    return murmur64(cells).astype(hash_type(wide), copy=False)
 
 
 class DistinctCount:

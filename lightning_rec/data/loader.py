@@ -13,6 +13,7 @@ from lightning_rec.data.encoded.records import EncodedRows
 from lightning_rec.data.encoded.split import Selection
 from lightning_rec.data.encoding import Encoding
 from lightning_rec.data.errors import DataError
+from lightning_rec.data.hashing import Hashes
 from lightning_rec.data.options import Roles
 
 # A shuffled epoch visits the blocks in random order, and shuffles the rows within each window of blocks.
@@ -27,20 +28,20 @@ class _Window:
 
     def __init__(self, rows: Selection, blocks: NDArray[np.int64], bags: list[int]) -> None:
         self.records, self._encoded = rows.read(blocks.tolist()), rows.encoded
-        self._held: dict[int, tuple[NDArray[np.uint32], NDArray[np.int64]]] = {}
+        self._held: dict[int, tuple[Hashes, NDArray[np.int64]]] = {}
         lengths = self.records["bag_lengths"]
-        if 4 * lengths.sum(dtype=np.int64) <= WINDOW_BAG_BYTES:
+        if self.records["hashes"].itemsize * lengths.sum(dtype=np.int64) <= WINDOW_BAG_BYTES:
             for bag in bags:
                 self._held[bag] = self._read(self.records, bag), np.cumsum(lengths[:, bag]) - lengths[:, bag]
 
-    def hashes(self, rows: NDArray[np.int64], bag: int) -> NDArray[np.uint32]:
+    def hashes(self, rows: NDArray[np.int64], bag: int) -> Hashes:
         if bag not in self._held:
             return self._read(self.records.take(rows), bag)
         (hashes, starts), lengths = self._held[bag], self.records["bag_lengths"][rows, bag]
         shifts = np.repeat(starts[rows] - (np.cumsum(lengths) - lengths), lengths)
         return hashes.take(shifts + np.arange(len(shifts)))  # type: ignore[no-any-return]
 
-    def _read(self, records: NDArray[np.void], bag: int) -> NDArray[np.uint32]:
+    def _read(self, records: NDArray[np.void], bag: int) -> Hashes:
         starts, lengths = records["bag_starts"][:, bag], records["bag_lengths"][:, bag]
         # Rows that follow one another in the file are one read.
         firsts = np.flatnonzero(np.append(True, starts[1:] != (starts + lengths)[:-1]))
@@ -65,7 +66,7 @@ class _BatchBuilder:
         self.singles = np.array([contents.categorical.index(name) for name in encoding.categorical], np.intp)
         self.bags = [contents.multi_valued.index(name) for name in encoding.multi_valued]
 
-    def __call__(self, records: NDArray[np.void], bags: list[NDArray[np.uint32]]) -> Batch | WeightedBatch:
+    def __call__(self, records: NDArray[np.void], bags: list[Hashes]) -> Batch | WeightedBatch:
         dense = dense_features(self.encoding, records["numbers"].take(self.numbers, axis=1))
         hashes, lengths = records["hashes"].T.take(self.singles, axis=0), records["bag_lengths"].T.take(self.bags, 0)
         sparse = sparse_features(self.encoding, hashes, lengths, bags)

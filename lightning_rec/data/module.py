@@ -61,6 +61,7 @@ class TabularData(LightningDataModule):
         escape: What precedes a quote within quotes. By default that quote is doubled.
         table_budget: Tables have 16 rows for each value, and up to 64 while they total no more rows than this.
         cache_gb: The size past which the least recently used files leave the cache.
+        raw_ids: Give each value a 64-bit id, for tables of raw ids, so that no two values share a row.
     """
 
     def __init__(
@@ -90,6 +91,7 @@ class TabularData(LightningDataModule):
         escape: str | None = None,
         table_budget: int = 0,
         cache_gb: float = 20.0,
+        raw_ids: bool = False,
     ) -> None:
         super().__init__()
         # A checkpoint that held a Path would not load with weights_only.
@@ -120,6 +122,7 @@ class TabularData(LightningDataModule):
             if any((*roles, columns, val_path, weight, time)):
                 raise DataError("Columns or a validation file were named, but no file to train on. Add --data.path.")
             self._roles = replace(synthetic.ROLES, group=group)
+        self._roles = replace(self._roles, wide=raw_ids)
         self._given: Encoding | None = None
         self._fitted: Encoding | None = None
         self._trained_on: str | None = None

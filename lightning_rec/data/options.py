@@ -70,6 +70,7 @@ class Roles:
     closed: bool = False  # other columns are left out, as they are for a model that exists
     find_numeric: bool = False  # other columns that hold numbers may be numeric
     absent: tuple[str, ...] = ()  # of the training file's columns, those that a file to score may lack
+    wide: bool = False  # hashes keep all their 64 bits, to be raw ids
 
     def require_distinct(self) -> None:
         inputs = [*self.labels, *self.numeric, *self.multi_valued, *self.categorical, *self.ignored]

@@ -39,7 +39,7 @@ def encode_rows(encoding: Encoding, rows: Sequence[_Row]) -> Batch:
             texts += bag
             sizes.append(len(bag))
     cells = canonical(pa.array(texts, pa.string()))
-    hashes = hash_cells(cells)
+    hashes = hash_cells(cells, encoding.raw_ids)
 
     filled = np.array([cell != "" for cell in cells[singles:].to_pylist()], np.bool_)
     owners = np.repeat(np.arange(len(sizes)), sizes)[filled]

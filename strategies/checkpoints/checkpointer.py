@@ -21,6 +21,7 @@ from lightning_rec.strategies.checkpoints.manifest import (
     KEY,
     UNSHARDED,
     folder_in_use,
+    format_for,
     is_sharded,
     require_known_format,
 )
@@ -94,7 +95,10 @@ class Checkpointer:
         return optimizers.describe_state(state, optimizer, tables)
 
     def save(self, checkpoint: dict[str, Any], filepath: str | Path, storage_options: Any | None) -> None:
-        ours: dict[str, Any] = {"format": FORMAT, **(self.sharded.record() if self.sharded else {"seeds": {}})}
+        ours: dict[str, Any] = {
+            "format": format_for(self._module),
+            **(self.sharded.record() if self.sharded else {"seeds": {}}),
+        }
         if "optimizer_states" in checkpoint:
             ours["parameter_names"] = [optimizers.parameter_names(o, self._module) for o in self._strategy.optimizers]
         checkpoint = {**checkpoint, KEY: ours}
@@ -215,7 +219,7 @@ class Checkpointer:
         tables = self.sharded.tables if self.sharded else []
         for table in tables:
             saved = checkpoint["state_dict"].get(table.path)
-            if saved is not None and tuple(saved.shape) != (table.rows, table.width):
+            if saved is not None and tuple(saved.shape) != (table.rows_in(saved), table.width):
                 raise ValueError(
                     f"Table '{table.name}' is {table.rows} x {table.width}, but in the checkpoint "
                     f"{self._opened} it is {' x '.join(map(str, saved.shape))}. Build the model with the "

@@ -5,9 +5,13 @@ import re
 from dataclasses import asdict, dataclass
 from pathlib import Path
 
+from torch import nn
+
+from lightning_rec.nn.dynamic import DynamicTable
 from lightning_rec.strategies.checkpoints.location import AnyPath, Location
 
-FORMAT = 1
+FORMAT, WITH_RAW_IDS = 1, 2
+"""The second adds the maps of raw ids. Every other checkpoint, and the manifest, stay in the first."""
 KEY = "lightning_rec"
 """The entry that we add to Lightning's checkpoint."""
 REFERENCE = "lightning_rec.sharded_tensor"
@@ -27,10 +31,14 @@ def damaged(checkpoint: AnyPath, why: str) -> ValueError:
     )
 
 
+def format_for(model: nn.Module) -> int:
+    return WITH_RAW_IDS if any(isinstance(module, DynamicTable) for module in model.modules()) else FORMAT
+
+
 def require_known_format(checkpoint: AnyPath, version: object) -> None:
-    if version != FORMAT:
+    if version not in (FORMAT, WITH_RAW_IDS):
         raise ValueError(
-            f"The checkpoint {checkpoint} has format {version!r}, but this release reads format {FORMAT}. "
+            f"The checkpoint {checkpoint} has format {version!r}, but this release reads up to {WITH_RAW_IDS}. "
             "Upgrade lightning-rec."
         )
 

@@ -150,22 +150,23 @@ def load_state(
                 present.pop("momentum_buffer", None)
                 continue
             if not group["momentum"]:
-                block = table.local_part(buffer.to_dense() if buffer.is_sparse else buffer)
-                present["momentum_buffer"] = block.to(table.local.weight.device, torch.float32, copy=True)
+                present["momentum_buffer"] = torch.empty_like(table.local.weight, dtype=torch.float32)
+                table.load_state(present["momentum_buffer"], buffer.to_dense() if buffer.is_sparse else buffer, 0.0)
         tensors = sharded.updates.state(part, group, table)
         for name, tensor in zip(STATE_NAMES[fused_step(part, group).rule], tensors, strict=True):
             if stored.get(name) is None:
                 tensor.fill_(group.get("initial_accumulator_value", 0.0))
             else:
                 source = stored[name].to_dense() if stored[name].is_sparse else stored[name]
-                tensor.copy_(table.local_part(source))
+                table.load_state(tensor, source, group.get("initial_accumulator_value", 0.0))
 
 
 def _require_fit(table: ShardedTable, optimizer: Optimizer, group: dict[str, Any], stored: Mapping[str, Any]) -> None:
     rule = fused_step(optimizer, group).rule
-    needed = dict.fromkeys(STATE_NAMES[rule], (table.rows, state_width(rule, table.width)))
+    rows = next((table.rows_in(v) for v in stored.values() if isinstance(v, Tensor) and v.dim()), table.rows)
+    needed = dict.fromkeys(STATE_NAMES[rule], (rows, state_width(rule, table.width)))
     found = {name: tuple(v.shape) for name, v in stored.items() if isinstance(v, Tensor) and v.dim()}
-    if isinstance(optimizer, torch.optim.SGD) and found in ({}, {"momentum_buffer": (table.rows, table.width)}):
+    if isinstance(optimizer, torch.optim.SGD) and found in ({}, {"momentum_buffer": (rows, table.width)}):
         return
     if steps_taken(dict(stored)) and found != needed:
         raise ValueError(

@@ -11,6 +11,7 @@ from lightning_rec.strategies.fused_optim.gradients import Gradients
 from lightning_rec.strategies.lookup.adapters import Call, EmbeddingAdapter, ModuleAdapter
 from lightning_rec.strategies.lookup.backward import Backlog
 from lightning_rec.strategies.lookup.plan import ALL, ComputedLookup, LookupPlan, LookupSpec, PendingLookup
+from lightning_rec.strategies.lookup.scoring import Scorer
 from lightning_rec.strategies.tables.jagged_ids import FeatureSpec, JaggedIds
 from lightning_rec.strategies.tables.kernels import Kernels
 from lightning_rec.strategies.tables.table import ShardedTable, unguarded
@@ -28,6 +29,7 @@ class Dispatcher:
         self.ranks, self.kernels, self.gradients = kernels.ranks, kernels, gradients
         self.rendezvous = Rendezvous.of(self.ranks)
         self.backlog = gradients.backlog = Backlog(gradients, self.ranks, self._plan_of)
+        self.scorer = Scorer(tables, self.ranks)
         self.prefetched: Prefetched | None = None
         """Set for the length of a training step."""
         self._tables = {table.path: table for table in tables}

@@ -11,8 +11,11 @@ from typing import Any, Self
 import torch
 from torch import Tensor, nn
 
+from lightning_rec._common.peers import Served
+from lightning_rec.retrieval.access import HasAccess, TableAccess
 from lightning_rec.strategies.lookup.adapters import ModuleAdapter
 from lightning_rec.strategies.lookup.dispatcher import Dispatcher
+from lightning_rec.strategies.lookup.scoring import FusedAccess
 from lightning_rec.strategies.tables.table import ShardedTable
 
 
@@ -33,7 +36,21 @@ class ShardedModule(nn.Module):
         return object.__new__, (self._rec.plain_class,), state
 
 
-class _ShardedTableModule(ShardedModule):
+class _ShardedTableModule(ShardedModule, Served, HasAccess):
+    def table_access(self) -> TableAccess:
+        table, dispatcher = self._rec.table, self._rec.dispatcher
+        assert table is not None
+        if not table.fits_kernels():
+            return TableAccess(table.module)
+        return FusedAccess(table, dispatcher.scorer, dispatcher.kernels.defers_checks)
+
+    def has_peers(self) -> bool:
+        return self._rec.dispatcher.ranks.size > 1
+
+    def gather_with_peers(self, value: Any, then: str | None) -> Any:
+        assert self._rec.table is not None
+        return self._rec.dispatcher.scorer.ask("agreement", self._rec.table, value, then=then)
+
     # A lookup's sizes change with every batch, so compiling it would mean compiling at every step.
     @torch.compiler.disable  # type: ignore[untyped-decorator]
     def _look_up(self, plain: Callable[..., Tensor], *args: Any) -> Tensor:

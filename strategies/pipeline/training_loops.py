@@ -17,6 +17,7 @@ from typing_extensions import override
 from lightning_rec._compat.namespaces import as_for
 from lightning_rec.strategies.pipeline.pipeline import Fetched, Pipeline, warn_uneven
 from lightning_rec.strategies.pipeline.signals import Signals, gather
+from lightning_rec.strategies.planner.report import report_occupancy
 
 
 class Transferred:
@@ -92,6 +93,7 @@ class EpochLoop(_TrainingEpochLoop):
         try:
             super().run(data_fetcher)
             pipeline.faults.wait()
+            report_occupancy(self.trainer)
         finally:
             pipeline.end_epoch()
             self._fetcher = None

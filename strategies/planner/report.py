@@ -1,10 +1,13 @@
-"""The plan, as a table for people."""
+"""The plan and the tables, as people want to read them."""
 
 from collections.abc import Sequence
 
+from lightning.pytorch import Trainer
+from lightning.pytorch.utilities import rank_zero_info
 from tabulate import tabulate
 
 from lightning_rec._common.ranks import Ranks
+from lightning_rec.nn.dynamic import DynamicTable
 from lightning_rec.strategies.planner.choices import PlanEntry
 from lightning_rec.strategies.planner.planner import format_bytes
 
@@ -47,3 +50,21 @@ def _cells(row: PlanEntry) -> dict[str, str]:
         "Rule": ("lazy" if lazy else "exact") if optimizers else "",
         "Note": need.unfused or (kernel and kernel.reason) or "",
     }
+
+
+def report_occupancy(trainer: Trainer) -> None:
+    """Say how full each table of raw ids is, on the console and to the loggers."""
+    modules = trainer.lightning_module.named_modules()
+    tables = {path: module for path, module in modules if isinstance(module, DynamicTable)}
+    if not tables or not trainer.is_global_zero:
+        return
+    shares, lines = {}, []
+    for path, table in tables.items():
+        used, refused = table.rows_used, int(table.id_map.refused)
+        table.warn_if_full(refused)
+        shares[f"rows_used/{path}"] = used / table.max_rows
+        lines.append(f"'{path}' {used:,} of {table.max_rows:,} ({used / table.max_rows:.0%})")
+        lines[-1] += f", and {refused:,} ids refused" * bool(refused)
+    rank_zero_info(f"Rows in use: {'; '.join(lines)}.")
+    for logger in trainer.loggers:
+        logger.log_metrics(shares, trainer.global_step)

@@ -10,6 +10,7 @@ from torch import nn
 
 from lightning_rec._common import tables as found_in
 from lightning_rec._compat.torchrec import is_a
+from lightning_rec.nn.dynamic import DynamicTable
 from lightning_rec.strategies.tables.table import ShardedTable
 
 _SELF_MANAGED = {
@@ -112,7 +113,8 @@ def _describe(found: found_in.FoundTable) -> ShardedTable:
     _, path, module, config = found
     dtype = module.weight.dtype
     if config is None:
-        return ShardedTable(path, f"{path}.weight", module, nn.init.normal_, dtype)
+        initializer = nn.init.zeros_ if isinstance(module, DynamicTable) else nn.init.normal_
+        return ShardedTable(path, f"{path}.weight", module, initializer, dtype)
     if config.data_type.name != "FP32":  # TorchRec's modules hold BF16 tables as fp16.
         dtype = _STORAGE[config.data_type.name]
     table = ShardedTable(config.name, f"{path}.weight", module, config.init_fn, dtype)
@@ -145,4 +147,5 @@ def _not_fusable(table: ShardedTable, shared: bool) -> str | None:
 
 
 def _user_classes(cls: type) -> Iterator[type]:
-    return (c for c in cls.__mro__ if not c.__module__.startswith(("torch.nn.", "lightning_rec.strategies.")))
+    known = "torch.nn.", "lightning_rec.strategies.", "lightning_rec.nn."
+    return (c for c in cls.__mro__ if not c.__module__.startswith(known))

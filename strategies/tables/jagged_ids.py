@@ -137,6 +137,8 @@ class JaggedIds:
     def without(self, rows: list[int], with_room: bool) -> "JaggedIds":
         """With each feature's row taken out of its bags. The lengths must have been checked, unless ``with_room``."""
         kept, size = self.ids != per_id(self.ids, self.offsets, rows), len(self.ids)
+        if not with_room and kept.all():
+            return self.trimmed()
         kept_before = offsets_of(kept.long())
         if not with_room:
             weights = None if self.weights is None else self.weights[kept]

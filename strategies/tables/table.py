@@ -13,6 +13,8 @@ from lightning_rec._common.sharded import SpreadTensor
 from lightning_rec._common.tables import TableModule
 from lightning_rec._compat.meta_init import take_writes
 from lightning_rec._compat.torch import in_transform, swap_contents, tensors_on
+from lightning_rec.nn.dynamic import DynamicTable
+from lightning_rec.nn.stripes import move_rows
 from lightning_rec.strategies.tables import watching
 from lightning_rec.strategies.tables.initial_values import Initializer, InitialValues, chunk_rows
 from lightning_rec.strategies.tables.placement import Kind, Placement, ShardSpec
@@ -297,6 +299,17 @@ class ShardedTable:
             return local
         width = self.width if local.shape[1] == self.local.weight.shape[1] else local.shape[1]
         return TableTensor(self._values(local, width, (self.key(), name)))
+
+    def rows_in(self, saved: Tensor) -> int:
+        """How many rows saved weights or state must have. Raw ids may have been saved with another ``max_rows``."""
+        return len(saved) if isinstance(self.module, DynamicTable) and saved.dim() else self.rows
+
+    def load_state(self, local: Tensor, saved: Tensor, fill: float) -> None:
+        """Fill this rank's shard of an optimizer's state. Rows that are new get ``fill``."""
+        if len(saved) == self.rows:
+            local.copy_(self.local_part(saved))
+        else:
+            move_rows(saved, local, (self.local.first_row, self.local.first_column), self.rows - 1, fill)
 
     def local_part(self, tensor: Tensor) -> Tensor:
         """This rank's shard of a tensor that has all of the table's rows."""

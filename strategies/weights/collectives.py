@@ -75,6 +75,15 @@ class Collectives:
         result: Tensor = self._ask(values, ("reduce", kind, dim, power))
         return result
 
+    def keep_sum(self, note: Any) -> int:
+        """Put it in `sums`, on every rank alike."""
+        number = next(self._sum_numbers)
+        self.sums[number] = note
+        # A note holds its operands, and is of no use once a table that it read has changed.
+        while len(self.sums) > _MOST_SUMS or not next(iter(self.sums.values())).is_current():
+            self.sums.popitem(last=False)
+        return number
+
     def sum_with_gradient(
         self, values: Values, dim: int | None, power: float | None, note: Any
     ) -> tuple[Tensor, int | None]:
@@ -82,12 +91,7 @@ class Collectives:
         job = values.key, "reduce", "sum", dim, power
 
         def together() -> tuple[Tensor, int]:
-            number = next(self._sum_numbers)
-            self.sums[number] = note
-            # A note holds its operands, and is of no use once a table that it read has changed.
-            while len(self.sums) > _MOST_SUMS or not next(iter(self.sums.values())).is_current():
-                self.sums.popitem(last=False)
-            return self._run(values, job[1:], None), number
+            return self._run(values, job[1:], None), self.keep_sum(note)
 
         request = Request(self._server, job, f"a sum over table '{values.table}'", digest(job, "with a gradient"))
         total, number = self._rendezvous.ask(request, lambda: (self.serve(job, values), None), together)

@@ -81,6 +81,27 @@ def test_three_days_give_the_weights_of_one_run_over_their_batches(first_day):
     torch.testing.assert_close(served, scores(checkpoint, "day3.csv"))
 
 
+def test_with_raw_ids_each_new_value_gets_a_row_and_a_full_table_can_grow():
+    def users(*files):
+        return {line.split(",")[0] for file in files for line in Path(file).read_text().split()[1:]}
+
+    def rows_used(checkpoint):
+        return len(weights(checkpoint)["embeddings.user.ids"])
+
+    days, once = [write_clicks(f"day{day}.csv", 200, day) for day in (0, 3)], "--trainer.max_epochs=1"
+    first = fit("--data.path", days[0], *WHOLE, once, "--data.raw_ids=true", "--data.max_table_rows=40")
+    assert rows_used(first) == len(users(days[0]))
+    with pytest.raises(UserWarning, match="is full: all 40 rows"):
+        fit("--ckpt_path", first, "--data.path", days[1], once)
+    second = fit("--ckpt_path", first, "--data.path", days[1], once, "--model.capacity_factor=2")
+    assert rows_used(second) == len(users(*days)) > 40
+
+    export(second)
+    with write_clicks("later.csv", 50, 9).open() as file:
+        served = load("model.lrec").predict_rows(list(csv.DictReader(file)))
+    torch.testing.assert_close(served, scores(second, "later.csv"))
+
+
 @pytest.mark.parametrize(
     ("limits", "epochs", "name"),
     [

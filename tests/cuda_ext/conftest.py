@@ -2,7 +2,7 @@ import pytest
 import torch
 
 from lightning_rec.tbe.backends import early_sort
-from tests.cuda_ext.backends import Emulator, OnGpu
+from tests.cuda_ext.backends import OnGpu
 from tests.support.simulated_gpu import SimulatedGpu
 
 
@@ -10,11 +10,6 @@ from tests.support.simulated_gpu import SimulatedGpu
 def sort_aside(monkeypatch):
     """Sends even a test's few ids to the side stream."""
     monkeypatch.setattr(early_sort, "FEWEST_IDS_ASIDE", 0)
-
-
-@pytest.fixture(scope="session")
-def emulator(tmp_path_factory):
-    return Emulator(tmp_path_factory.mktemp("emulated"))
 
 
 @pytest.fixture

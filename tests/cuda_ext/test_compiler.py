@@ -8,7 +8,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 import torch
 
-from lightning_rec.cuda_ext import compiler, geometry
+from lightning_rec.cuda_ext import compiler, geometry, id_map
 from lightning_rec.cuda_ext.geometry import Task
 from lightning_rec.tbe.spec import Rule
 
@@ -18,6 +18,7 @@ KEYS = geometry.keys_program(torch.int32)
 def programs():
     """Every rule, task, type and mapping to lanes once, with the shapes that need the most registers."""
     yield KEYS
+    yield id_map.PROGRAM
     yield geometry.dense_program(Rule.AMSGRAD)
     yield geometry.sort_passes(torch.int32, 27)[1][0].program
     yield geometry.sort_passes(torch.int64, 40)[1][0].program

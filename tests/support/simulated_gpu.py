@@ -120,6 +120,9 @@ class SimulatedGpu(L.Callback):
         # A number on the host is read at the capture, and no more.
         fixed = tree_map_only(torch.Tensor, lambda t: t.detach() if self.holds(t) else t.clone(), (args, kwargs))
         result = func(*args, **kwargs)
+        if "empty" in func.__name__:
+            # No kernel of ours fills it during a capture, and a later op may take it for indices.
+            result.zero_()
         made = [t.detach() if t.untyped_storage() not in self._before else None for t in tensors_in(result)]
         self._before |= {tensor.untyped_storage(): None for tensor in made if tensor is not None}
 

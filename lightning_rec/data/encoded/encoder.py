@@ -17,7 +17,7 @@ from lightning_rec.data.encoded.records import RECORDS, Contents, bag_file
 from lightning_rec.data.encoding import squash
 from lightning_rec.data.errors import DataError
 from lightning_rec.data.files.listing import private_file
-from lightning_rec.data.hashing import DistinctCount, canonical, hash_cells, murmur64
+from lightning_rec.data.hashing import DistinctCount, Hashes, canonical, hash_cells, murmur64
 from lightning_rec.data.numbers import decimal_mark, mostly_numbers, parse_numbers, real_number_among
 from lightning_rec.data.options import Roles
 
@@ -65,6 +65,7 @@ class Encoder(ExitStack):
             [*roles.multi_valued],
             [roles.weight, roles.time, roles.group],
             decimal=self._given_decimal,
+            wide=roles.wide,
         )
         for name, cells in samples.items():
             if name not in numeric and (example := real_number_among(cells)):
@@ -161,20 +162,20 @@ class Encoder(ExitStack):
         self._refuse_any(~np.isfinite(times)[places], chunk, name, "time", problem)
         return times[places]
 
-    def _hash(self, name: str, cells: pa.Array) -> tuple[pa.Array, NDArray[np.uint32]]:
+    def _hash(self, name: str, cells: pa.Array) -> tuple[pa.Array, Hashes]:
         has_plus = (np.frombuffer(cells.buffers()[2] or b"", np.uint8) == ord("+")).any()
         if has_plus and pc.match_substring_regex(cells, _ROUNDED).true_count:
             self._rounded.add(name)
         cells = canonical(cells)
-        hashes = hash_cells(cells)
-        self._distinct[name].add(hashes)
+        hashes = hash_cells(cells, self.roles.wide)
+        self._distinct[name].add(hashes.astype(np.uint32, copy=False))
         return cells, hashes
 
-    def _hashes(self, chunk: _Chunk, name: str) -> NDArray[np.uint32]:
+    def _hashes(self, chunk: _Chunk, name: str) -> Hashes:
         cells, places = _distinct(chunk[name])
         return self._hash(name, cells)[1][places]
 
-    def _bags(self, chunk: _Chunk, name: str) -> tuple[NDArray[np.int64], NDArray[np.uint32]]:
+    def _bags(self, chunk: _Chunk, name: str) -> tuple[NDArray[np.int64], Hashes]:
         lists = chunk[name]
         if pa.types.is_string(lists.type):
             lists = pc.split_pattern(lists, self.roles.value_separator)

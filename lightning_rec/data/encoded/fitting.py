@@ -79,6 +79,7 @@ def fit_encoding(rows: Selection, roles: Roles, dialect: Dialect, positive: str 
         training_rows=len(rows),
         distinct_values=sum(distinct.values()),
         reading=dialect.given() | ({"decimal": contents.decimal} if contents.decimal else {}),
+        raw_ids=roles.wide,
         left_out=sorted({*roles.named, *contents.distinct, *contents.unfit} - {*classes, *numeric, *tables}),
     )
 

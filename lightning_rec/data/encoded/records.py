@@ -14,6 +14,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from lightning_rec.data.errors import DataError
+from lightning_rec.data.hashing import Hashes, hash_type
 from lightning_rec.data.options import Roles
 
 VERSION = 3
@@ -46,12 +47,14 @@ class Contents:
     texts: dict[str, str] = field(default_factory=dict)
     rounded: list[str] = field(default_factory=list)
     unfit: dict[str, str] = field(default_factory=dict)
+    wide: bool = False
 
     def covers(self, roles: Roles) -> bool:
         """Whether these are the rows that ``roles`` would give, with every column in its role."""
         beside = zip((roles.weight, roles.time, roles.group), self.beside, strict=True)
         return (
             roles.closed
+            and roles.wide == self.wide
             and (roles.labels == tuple(self.labels) if roles.labels else not self.blank_rows)
             and set(roles.numeric) <= set(self.numeric) - (set(self.texts) - set(roles.categorical))
             and set(roles.categorical) <= set(self.categorical)
@@ -69,7 +72,7 @@ class Contents:
                 ("group", "<i8", (groups,)),
                 ("bag_lengths", "<i4", (len(self.multi_valued),)),
                 ("numbers", "<f4", (len(self.numeric),)),
-                ("hashes", "<u4", (len(self.categorical),)),
+                ("hashes", hash_type(self.wide), (len(self.categorical),)),
                 ("weight", "<f4", (weights,)),
                 ("labels", "u1", (len(self.labels),)),
             ],
@@ -89,9 +92,9 @@ class EncodedRows:
         self._fill(RECORDS, [rows.start for rows in ranges], [len(rows) for rows in ranges], records)
         return records
 
-    def read_bags(self, position: int, starts: Sequence[int], lengths: Sequence[int]) -> NDArray[np.uint32]:
+    def read_bags(self, position: int, starts: Sequence[int], lengths: Sequence[int]) -> Hashes:
         """These runs of a multi-valued column's hashes, joined."""
-        hashes = np.empty(sum(lengths), np.uint32)
+        hashes = np.empty(sum(lengths), hash_type(self.contents.wide))
         self._fill(bag_file(position), starts, lengths, hashes)
         return hashes
 

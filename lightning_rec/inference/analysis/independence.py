@@ -183,8 +183,10 @@ class Independence:
 
     def _lookup(self, name: str, node: StoredNode, args: list[Any], value: Any) -> Any:
         options = node["kwargs"]
-        if all(known is None or known.layout is None for known in args):
+        if all(not isinstance(known, Known) or known.layout is None for known in args):
             return _shared(value, zero=False)
+        if name == "top_k":
+            return self._search(args, value)
         if name == "embedding_bag":
             return [Known(value[0], bags.pooled(self.axes, *args, options["include_last_offset"]))]  # type: ignore[call-arg]
         if name in ("embedding", "check_ids", "all_in_request"):
@@ -202,6 +204,15 @@ class Independence:
             return [Known(rows, Split(0, self._count(node, [feature], rows))) for rows, feature in pairs]
         axis = self._count(node, options["features"], value[1])
         return [Known(value[0], Split(1, batch, bags=axis)), *(Known(each, Split(0, axis)) for each in value[1:])]
+
+    def _search(self, args: list[Any], value: Any) -> list[Known]:
+        queries, weight, _, excluded, *_ = args
+        layout = queries.layout
+        require(isinstance(layout, Split) and layout.dim == 0 and weight.layout is None)
+        plain = replace(layout, fill=None, bags=None)
+        other = layout if excluded is None else excluded.layout
+        require(isinstance(other, Split) and replace(other, fill=None, bags=None) == plain)
+        return [Known(tensor, plain) for tensor in value]
 
     def _count(self, node: StoredNode, features: list[int], per_id: Tensor) -> Size:
         """The axis of the ids of some features."""

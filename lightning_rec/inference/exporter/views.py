@@ -12,6 +12,7 @@ from torch.overrides import TorchFunctionMode
 
 from lightning_rec._common.sharded import SpreadTensor
 from lightning_rec._common.tables import TableModule, find_tables, is_collection
+from lightning_rec.nn.dynamic import DynamicTable
 
 
 @contextmanager
@@ -69,8 +70,16 @@ def unsharded(model: nn.Module) -> Iterator[None]:
             is_tied = any(id(weight) in stand_ins for weight in module._parameters.values())
             if is_tied or isinstance(module, TableModule) or is_collection(module):
                 own = next(c for c in type(module).__mro__ if not c.__module__.startswith("lightning_rec.strategies"))
-                stack.enter_context(disguised(module, own, _parameters=parameters))
+                stack.enter_context(disguised(module, own, _parameters=parameters, **_frozen(module)))
         yield
+
+
+def _frozen(module: nn.Module) -> dict[str, Any]:
+    """A table of raw ids as plain operators have it. With no gradient, its row of zeros is like any other."""
+    if not isinstance(module, DynamicTable):
+        return {}
+    pooling = {"mode": "mean", "divides": False} if getattr(module, "divides", False) else {}
+    return {"frozen": module.frozen_map(), "padding_idx": None, **pooling}
 
 
 def _with(module: nn.Module, weight: nn.Parameter) -> dict[str, nn.Parameter | None]:

@@ -50,10 +50,17 @@ def _same_values(one: Tensor, other: Tensor) -> bool:
     return (one.dtype, one.device) == (other.dtype, other.device) and torch.equal(one, other)
 
 
+def _is_search(node: fx.Node) -> bool:
+    """By name, since the operator exists only once `lightning_rec.retrieval` has been imported."""
+    return str(node.target) == "lightning_rec_trace.top_k.default"
+
+
 def _why_ordinary(weight: fx.Node, user: fx.Node) -> str | None:
     """Why this use of a table's weight is more than a lookup that the kernel can do."""
     if user.target in (ops.pooled.default, ops.sequence.default):
         return None
+    if _is_search(user):
+        return "top_k scores all of its rows"
     if user.target not in (aten.embedding.default, *_EMBEDDING_BAG):
         return "its weight is tied to another layer or read directly"
     if named_arguments(user).get("mode") == _MAX:
@@ -93,6 +100,8 @@ class GraphWriter:
             return self._add(f"rec.{str(node.target).split('.')[1]}", node.args[:3], options)
         if node.target in (aten.embedding.default, *_EMBEDDING_BAG):
             return self._lookup(node)
+        if _is_search(node):
+            return self._add("rec.top_k", node.args, {})
         name = "rec.all_in_request" if node.target is ops.all_in_request.default else operator_name(node.target)
         if name is None:
             raise ExportError(

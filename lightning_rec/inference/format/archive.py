@@ -20,7 +20,7 @@ from lightning_rec.inference.format.manifest import ExportManifest
 from lightning_rec.inference.format.tables import row_bytes
 
 FORMAT = "lightning-rec export"
-VERSION = 2
+VERSION = 3
 _ENCRYPTED = 1
 _READ_BYTES = 1 << 24
 

@@ -11,6 +11,8 @@ from lightning_rec.inference.runtime import checks
 from lightning_rec.inference.runtime.builder import Value
 from lightning_rec.inference.runtime.lookups import Buckets, LookupBuilder
 from lightning_rec.inference.runtime.merging import SAMPLE_STARTS
+from lightning_rec.tbe import search
+from lightning_rec.tbe.scoring import Catalogue, Span
 
 
 class Expansion:
@@ -56,6 +58,8 @@ class Expansion:
         if node["op"] == "rec.check_ids":
             names = [options["name"]], [options["table"]], [options["rows"]]
             return lookups.builder.call(checks.checked_ids, *args, None, *names)
+        if node["op"] == "rec.top_k":
+            return lookups.builder.call(_top_k, *args)
         if node["op"] == "rec.all_in_request":
             return lookups.builder.call(_all_in_request, *args, self.input(SAMPLE_STARTS))
         if node["op"] == "aten._pack_padded_sequence.default":
@@ -80,3 +84,16 @@ def _all_in_request(flags: Tensor, sample_starts: Tensor) -> Tensor:
     edges = sample_starts * len(flags) // sample_starts[-1]
     unset = F.pad(flags.logical_not().cumsum(0), (1, 0))[edges].diff()
     return (unset == 0).repeat_interleave(edges.diff().to(flags.device))
+
+
+def _top_k(
+    queries: Tensor, weight: Tensor, k: int, excluded: Tensor | None, ids: Tensor | None, runs: list[int]
+) -> tuple[Tensor, Tensor]:
+    """For raw ids: ``runs`` has the first row and the length of each run of rows in use, and ``ids`` has theirs."""
+    if ids is None:
+        if excluded is not None:
+            checks.checked_ids(excluded.where(excluded != search.NO_ID, 0), None, ["exclude"], ["top_k"], [len(weight)])
+        spans = [Span(0, len(weight))]
+    else:
+        spans = [Span(s, s + len(own), own) for s, own in zip(runs[::2], ids.split(list(runs[1::2])), strict=True)]
+    return search.top_k(queries, Catalogue(weight, spans), k, excluded)

@@ -35,6 +35,7 @@ def from_json(value):
         # The file itself says that its requests may be merged.
         ("format_1/mixing_fp32", "Requests run one by one: aten.max.default may give"),
         ("format_2/branches_int8", "Requests are merged"),
+        ("format_3/raw_ids_top_k_fp32", "Requests are merged"),
     ],
 )
 def test_exports_of_every_format_give_their_results_and_merge_only_if_cleared(name, verdict):
@@ -59,8 +60,8 @@ def rewritten(source, target, member, change):
 
 
 def test_a_newer_format_is_refused_by_name(scorer, tmp_path):
-    path = rewritten(scorer[1], tmp_path / "new.lrec", "manifest.json", lambda m: m.update(version=3, model=None))
-    with pytest.raises(ExportError, match=r"new.lrec.*format version 3.*Upgrade"):
+    path = rewritten(scorer[1], tmp_path / "new.lrec", "manifest.json", lambda m: m.update(version=4, model=None))
+    with pytest.raises(ExportError, match=r"new.lrec.*format version 4.*Upgrade"):
         load(path)
 
 

@@ -170,10 +170,10 @@ def test_a_model_on_meta_does_not_bury_the_cause(copied):
 
 def test_a_later_format_is_refused_in_both_forms(copied, tmp_path):
     consolidate(copied, one := tmp_path / "one.ckpt")
-    torch.save({**torch.load(one), "lightning_rec": {"format": 2}}, one)
-    (copied / "manifest.json").write_text(json.dumps({"format": 2}))
+    torch.save({**torch.load(one), "lightning_rec": {"format": 3}}, one)
+    (copied / "manifest.json").write_text(json.dumps({"format": 3}))
     for path in (copied, one):
-        with pytest.raises(ValueError, match="has format 2, but this release reads format 1"):
+        with pytest.raises(ValueError, match="has format 3, but this release reads up to 2"):
             train(Toy(adagrad), resume=path)
 
 
