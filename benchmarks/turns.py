@@ -12,6 +12,7 @@ import time
 import warnings
 from collections import defaultdict
 from collections.abc import Callable
+from contextlib import ExitStack
 from multiprocessing.connection import Connection
 from typing import Any
 
@@ -86,13 +87,15 @@ def in_turn(
     times: dict[str, Times] = {name: defaultdict(list) for name in contenders}
     pipes: dict[str, list[Connection]] = defaultdict(list)
     results, processes = {}, []
-    with tempfile.TemporaryDirectory() as folder:
+    with tempfile.TemporaryDirectory() as folder, ExitStack() as ending:
         for index, (name, run) in enumerate(contenders.items()):
             for rank in range(ranks):
                 ours, theirs = context.Pipe()
                 arguments = theirs, run, device, rank, ranks, f"file://{folder}/{index}"
                 processes.append(context.Process(target=_contend, args=arguments, daemon=True))
                 processes[-1].start()
+                # If one fails. A Trainer would take SIGTERM for a request, and go on waiting for its turn.
+                ending.callback(processes[-1].kill)
                 pipes[name].append(ours)
                 theirs.close()
         while waiting := [name for name in contenders if name not in results]:

@@ -1,5 +1,6 @@
 """The manual's Python examples run, its links lead somewhere, and the scripts in examples/ work as they stand."""
 
+import os
 import re
 import runpy
 from contextlib import chdir, redirect_stdout
@@ -8,6 +9,7 @@ from pathlib import Path
 from unittest import mock
 
 import lightning as L
+import numpy as np
 import pytest
 import torch
 
@@ -22,6 +24,7 @@ from torchrec import EmbeddingBagCollection, EmbeddingBagConfig
 
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+ON_GPU = "cuda.md", "gpu.md"
 
 
 class Scorer(torch.nn.Module):
@@ -59,7 +62,7 @@ def python_blocks(page):
 
 @pytest.mark.parametrize(
     "page",
-    [pytest.param(p, id=p.name, marks=[pytest.mark.gpu] * (p.name == "cuda.md")) for p in PAGES if python_blocks(p)],
+    [pytest.param(p, id=p.name, marks=[pytest.mark.gpu] * (p.name in ON_GPU)) for p in PAGES if python_blocks(p)],
 )
 def test_the_examples_on_a_page_run(page, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
@@ -83,6 +86,36 @@ def test_an_example_script_learns(script, below, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     trainer = runpy.run_path(str(ROOT / "examples" / f"{script}.py"), run_name="__main__")["trainer"]
     assert trainer.callback_metrics["loss"] < below
+
+
+@pytest.mark.skipif("LIGHTNING_REC_DATA" not in os.environ, reason="LIGHTNING_REC_DATA is unset")
+@pytest.mark.parametrize(("script", "epochs"), [("two_tower", 2), ("sasrec", 1)])
+def test_a_retrieval_example_beats_the_most_popular_items(script, epochs, tmp_path, monkeypatch):
+    folder, ratings = (
+        ROOT / "examples" / "retrieval",
+        Path(os.environ["LIGHTNING_REC_DATA"], "movietweetings", "ratings.dat"),
+    )
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.syspath_prepend(folder)
+    monkeypatch.setattr("sys.argv", [script, str(ratings), f"--epochs={epochs}"])
+    ours, popular = runpy.run_path(str(folder / f"{script}.py"), run_name="__main__")["ndcg"]
+    assert ours > popular > 0.05
+
+
+def test_the_item_vectors_of_the_manual_are_written_from_shards(tmp_path):
+    def job():
+        names, (training, writing) = {}, python_blocks(ROOT / "docs" / "retrieval.md")
+        with chdir(tmp_path):
+            exec(
+                training.replace('L.Trainer(strategy="rec_sharded", max_epochs=1)', "None").split("trainer.fit")[0],
+                names,
+            )
+            names["trainer"] = make_trainer(2, strategy={"sharding": "row_wise"})
+            names["trainer"].fit(names["model"], names["loader"])
+            exec(writing, names)
+        return names["model"].items(torch.arange(1000)).detach()
+
+    assert torch.equal(ranks.run(job)[1], torch.from_numpy(np.load(tmp_path / "items.npy")))
 
 
 def test_the_example_of_whole_tables_runs_to_its_last_model(tmp_path, monkeypatch):

@@ -74,13 +74,24 @@ struct FirstVectors {
   double deviation;
 };
 
-// Writes one element. It is the sum of four uniform numbers, which is close to normal, and unlike a logarithm has the
-// same bits on every device.
-REC_INLINE void write_first(const FirstVectors& to, long long id, long long row, long long column) {
+REC_INLINE unsigned mix32(unsigned x) {
+  x = (x ^ (x >> 16)) * 0x85EBCA6Bu;
+  x = (x ^ (x >> 13)) * 0xC2B2AE35u;
+  return x ^ (x >> 16);
+}
+
+// One element. It is the sum of four uniform numbers, which is close to normal, and unlike a logarithm has the same
+// bits on every device. What depends on the column is in 32 bits, which a CPU can vectorise.
+REC_INLINE float first_value(const FirstVectors& to, long long id, unsigned column) {
   const unsigned long long of_id = mix(mix(to.seed) ^ static_cast<unsigned long long>(id));
-  const unsigned long long bits = mix(of_id + (to.first_column + column + 1) * 0x9E3779B97F4A7C15ull);
-  const int sum = (bits & 0xFFFF) + (bits >> 16 & 0xFFFF) + (bits >> 32 & 0xFFFF) + (bits >> 48);
-  const float value = static_cast<float>(sum - 131070) * static_cast<float>(to.deviation * (1 / 37837.227));
+  const unsigned low = of_id, high = of_id >> 32, place = static_cast<unsigned>(to.first_column) + column;
+  const unsigned one = mix32(mix32(low + place * 0x9E3779B9u) ^ high), other = mix32(one + low);
+  const int sum = (one & 0xFFFF) + (one >> 16) + (other & 0xFFFF) + (other >> 16);
+  return static_cast<float>(sum - 131070) * static_cast<float>(to.deviation * (1 / 37837.227));
+}
+
+REC_INLINE void write_first(const FirstVectors& to, long long id, long long row, long long column) {
+  const float value = first_value(to, id, column);
   const long long at = (row - to.first_row) * to.width + column;
   if (to.stored == 0) static_cast<float*>(to.weight)[at] = value;
   if (to.stored == 3) static_cast<double*>(to.weight)[at] = value;

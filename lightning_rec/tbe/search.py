@@ -1,23 +1,29 @@
 """The best rows of a table for each query, exactly, in bounded memory.
 
 Each query has a bar: the worst score that it has kept. A block's scores are read once, for the best of each *group* of
-rows. Soon few groups reach the bar, and only those are looked into.
+rows. Soon few groups reach the bar, and only those are looked into. For whole rows in fp32 on a CPU, a kernel compares
+the scores with the bars before they leave the registers.
 """
 
 import math
+from array import array
 
 import torch
 from torch import Tensor
 
+from lightning_rec.tbe import host
 from lightning_rec.tbe.scoring import Catalogue, block_shape
 
 _GROUP = 32
+_PANEL, _FLOATS_IN_CACHE = 16, 2**16
 NO_ID = -1
 """With a score of minus infinity, where there are fewer than k items to choose from."""
 
 
 def top_k(queries: Tensor, catalogue: Catalogue, k: int, excluded: Tensor | None = None) -> tuple[Tensor, Tensor]:
     """Scores and ids, best first, and the lower id first among equals. ``excluded`` has rows of the whole table."""
+    if queries.is_cpu and queries.dtype is torch.float32 and catalogue.join is None and len(queries) >= _PANEL:
+        return _search_on_host(queries, catalogue, k, excluded)
     height, length = block_shape(queries, 2**21)
     chunks = queries.split(height)
     exclusions = [None] * len(chunks) if excluded is None else excluded.split(height)
@@ -25,12 +31,28 @@ def top_k(queries: Tensor, catalogue: Catalogue, k: int, excluded: Tensor | None
     return torch.cat([scores for scores, _ in found]), torch.cat([ids for _, ids in found])
 
 
+def _search_on_host(queries: Tensor, catalogue: Catalogue, k: int, excluded: Tensor | None) -> tuple[Tensor, Tensor]:
+    count, width = queries.shape
+    panels = torch.nn.functional.pad(queries, (0, 0, 0, -count % _PANEL)).unflatten(0, (-1, _PANEL)).mT.contiguous()
+    heaps = queries.new_full((count, k, 2), NO_ID, dtype=torch.int64)
+    scores = heaps.view(torch.float64)[..., 0].fill_(-math.inf)
+    banned = heaps[:, :0, 0] if excluded is None else excluded.contiguous().sort().values
+    fields = panels.data_ptr(), count, width, heaps.data_ptr(), k, banned.data_ptr(), banned.shape[1]
+    for start, stop, ids in catalogue.blocks(max(_FLOATS_IN_CACHE // width, 64)):
+        rows, ids = catalogue.weight[start:stop].float().contiguous(), None if ids is None else ids.contiguous()
+        block = rows.data_ptr(), len(rows), catalogue.first_row + start, 0 if ids is None else ids.data_ptr()
+        host.call("rec_search", array("q", fields).tobytes(), *block)
+    ids, by_id = heaps[..., 1].sort()
+    scores, order = scores.gather(1, by_id).float().sort(stable=True, descending=True)
+    return scores, ids.gather(1, order).masked_fill_(scores == -math.inf, NO_ID)
+
+
 def _search(
     queries: Tensor, catalogue: Catalogue, k: int, excluded: Tensor | None, length: int
 ) -> tuple[Tensor, Tensor]:
-    count, device = len(queries), queries.device
+    count = len(queries)
     best, operands = Best(count, k, queries), catalogue.columns_of(queries).contiguous()
-    buffer, in_group = queries.new_empty(length * count), torch.arange(_GROUP, device=device)
+    buffer = queries.new_empty(length * count)
     blocks = list(catalogue.blocks(length)) if count else []
     if excluded is not None:
         banned, order = (excluded.flatten() - catalogue.first_row).sort()
@@ -51,7 +73,7 @@ def _search(
             bar = bar.maximum(_just_below(peaks.topk(k, dim=0).values[-1]))
             reached = ~(peaks <= bar)
         group, query = reached.nonzero(as_tuple=True)
-        values = groups[group[:, None], in_group, query[:, None]]
+        values = groups[group, :, query]
         hit, member = (~(values <= bar[query, None])).nonzero(as_tuple=True)
         rows = group[hit] * _GROUP + member
         labels = rows + (catalogue.first_row + start) if ids is None else ids[rows.clamp(max=len(ids) - 1)]

@@ -96,7 +96,8 @@ class Values:
             raise MemoryError(
                 f"{use} would gather {size / 2**20:,.1f} MiB of table '{self.table}' on each rank, and the limit for "
                 f"each table is {self.most_bytes / 2**20:,.1f} MiB. Lookups, rows, elementwise work and reductions "
-                "need no gather. Use those, raise RecShardedStrategy(max_gather_mb=...), or consolidate a checkpoint."
+                "need no gather, and nor do softmax_loss and top_k in lightning_rec.retrieval. Use those, raise "
+                "RecShardedStrategy(max_gather_mb=...), or consolidate a checkpoint."
             )
 
 

@@ -140,9 +140,10 @@ def test_the_map_takes_at_most_32_bytes_a_row():
     assert sum(tensor.nbytes for tensor in held) <= 32 * 100_000
 
 
-def test_retrieval_takes_and_gives_raw_ids():
-    table, queries, ids = made(500, 4), torch.randn(5, 4), AWKWARD[AWKWARD != -1][:200].sort().values
-    assert top_k(queries, table, 2)[1].tolist() == [[-1, -1]] * 5
+@pytest.mark.parametrize("count", [5, 20])
+def test_retrieval_takes_and_gives_raw_ids(count):
+    table, queries, ids = made(500, 4), torch.randn(count, 4), AWKWARD[AWKWARD != -1][:200].sort().values
+    assert top_k(queries, table, 2)[1].tolist() == [[-1, -1]] * count
     table(ids.flip(0)[:90]), table(ids)
     table.weight.data.round_()
     scores = queries.round() @ peek(table, ids).T
@@ -150,9 +151,9 @@ def test_retrieval_takes_and_gives_raw_ids():
     expected = scores.masked_fill(ids == first, -torch.inf).sort(stable=True, descending=True)
     found = top_k(queries.round(), table, 30, exclude=torch.cat([first, 0 * first - 1, 0 * first + 777_777], dim=1))
     torch.testing.assert_close(found, (expected.values[:, :30], ids[expected.indices[:, :30]]))
-    expected_loss = nn.functional.cross_entropy(queries @ peek(table, ids).T, torch.arange(5))
-    torch.testing.assert_close(softmax_loss(queries, table, ids[:5]), expected_loss)
-    torch.testing.assert_close(softmax_loss(queries, table, ids[:5], 300_000), expected_loss, rtol=0.01, atol=0)
+    expected_loss = nn.functional.cross_entropy(queries @ peek(table, ids).T, torch.arange(count))
+    torch.testing.assert_close(softmax_loss(queries, table, ids[:count]), expected_loss)
+    torch.testing.assert_close(softmax_loss(queries, table, ids[:count], 300_000), expected_loss, rtol=0.01, atol=0)
 
 
 @pytest.mark.parametrize(

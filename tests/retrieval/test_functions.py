@@ -98,22 +98,24 @@ def test_in_batch_negatives_are_the_other_targets_corrected_by_log_q():
 
 @pytest.mark.parametrize("k", [1, 7, 300, 301])
 @pytest.mark.parametrize("values", ["random", "ties", "rising", "equal"])
-def test_top_k_is_exact_and_breaks_ties_by_id(values, k):
+@pytest.mark.parametrize("count", [12, 37], ids=["in torch", "in the host kernel"])
+def test_top_k_is_exact_and_breaks_ties_by_id(count, values, k):
     # Whole numbers, so that equal scores are equal in any order of summing.
     weight = {"random": torch.randint(-999, 999, (301, 3)), "ties": torch.randint(-1, 2, (301, 3))}.get(values)
     weight = torch.arange(301)[:, None].expand(-1, 3) * (values == "rising") if weight is None else weight
-    table, queries = nn.Embedding.from_pretrained(weight.float()), torch.randint(-3, 4, (12, 3)).float()
-    for exclude in (None, torch.randint(-1, 301, (12, 40)), torch.empty(12, 0).long()):
+    table, queries = nn.Embedding.from_pretrained(weight.float()), torch.randint(-3, 4, (count, 3)).float()
+    for exclude in (None, torch.randint(-1, 301, (count, 40)), torch.empty(count, 0).long()):
         (scores, ids), expected = top_k(queries, table, k, exclude), best(queries, weight, k, exclude)
         assert torch.equal(ids, expected[1])
         assert torch.equal(scores.double(), expected[0])
     assert [part.shape for part in top_k(queries[:0], table, k, torch.empty(0, 2).long())] == [(0, k)] * 2
 
 
-def test_a_nan_in_the_table_shows_in_top_k():
+@pytest.mark.parametrize("count", [1, 16])
+def test_a_nan_in_the_table_shows_in_top_k(count):
     table = nn.Embedding(200, 2)
     table.weight.data[150, 0] = math.nan
-    scores, ids = top_k(torch.ones(1, 2), table, 3)
+    scores, ids = top_k(torch.ones(count, 2), table, 3)
     assert (ids[0, 0], scores[0].isnan().tolist()) == (150, [True, False, False])
 
 

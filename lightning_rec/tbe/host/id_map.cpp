@@ -40,7 +40,13 @@ REC_EXPORT Result rec_write_first_vectors(const FirstVectors* shard, const int64
 #pragma omp parallel for num_threads(threads) if (count * to.width > 1 << 14)
   for (int64_t i = 0; i < count; ++i) {
     if (rows[i] < to.first_row || rows[i] >= to.first_row + to.rows) continue;
-    for (int64_t column = 0; column < to.width; ++column) write_first(to, ids[i], rows[i], column);
+    const int64_t id = ids[i];
+    if (to.stored == 0) {
+      float* const row = static_cast<float*>(to.weight) + (rows[i] - to.first_row) * to.width;
+      for (int column = 0; column < static_cast<int>(to.width); ++column) row[column] = first_value(to, id, column);
+    } else {
+      for (int64_t column = 0; column < to.width; ++column) write_first(to, id, rows[i], column);
+    }
   }
   return kFine;
 }
