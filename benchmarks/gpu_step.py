@@ -1,6 +1,7 @@
 """A whole step on one GPU, beside a hand-written TorchRec loop and beside the time for which the GPU is busy.
 
 python benchmarks/gpu_step.py [--workloads one_hot dcn_v2] [--device cpu]
+python benchmarks/gpu_step.py --contenders TorchRec-host TorchRec-host-cached host
 
 The contenders run one after another, each in a process of its own, since two sets of tables would not fit. On a CPU the
 workloads are a thousand times smaller, which only shows that the script runs.
@@ -26,6 +27,7 @@ from workloads import ADAGRAD, DENSE_FEATURES, Repeated, Trained, zipf_ids
 
 from lightning_rec._compat.fbgemm import missing_cuda_kernels
 from lightning_rec.callbacks import CaptureStep, CompileModel
+from lightning_rec.strategies import RecShardedStrategy
 
 # isort: split
 from torchrec import EmbeddingBagCollection, EmbeddingBagConfig, KeyedJaggedTensor
@@ -129,23 +131,28 @@ def _is_kernel(event: Any) -> bool:
     return not (event.is_user_annotation or event.name.startswith("Memcpy HtoD"))
 
 
-def ours(workload: Workload, batches: Repeated, device: torch.device, kinds: list[type[L.Callback]]) -> Result:
+def ours(
+    workload: Workload, batches: Repeated, device: torch.device, kinds: list[type[L.Callback]], **strategy: Any
+) -> Result:
     callbacks, clock = [kind() for kind in kinds], Clock(device, workload.block)
     plain = dict.fromkeys(("logger", "enable_checkpointing", "enable_progress_bar", "enable_model_summary"), False)
     options = {"accelerator": device.type, "devices": 1, "max_epochs": 1, "callbacks": [*callbacks, clock]}
-    L.Trainer(strategy="rec_sharded", **options, **plain).fit(Trained(workload.model(device)), batches)
+    L.Trainer(strategy=RecShardedStrategy(**strategy), **options, **plain).fit(Trained(workload.model(device)), batches)
     return clock.result("".join(getattr(callback, "cause", None) or "" for callback in callbacks))
 
 
-def torchrec_loop(workload: Workload, batches: Repeated, device: torch.device) -> Result:
+def torchrec_loop(workload: Workload, batches: Repeated, device: torch.device, kernel: str = "fused") -> Result:
     dist.init_process_group("nccl" if device.type == "cuda" else "gloo", store=dist.HashStore(), rank=0, world_size=1)
     clock = Clock(device, workload.block)
     model = workload.model(device)
     apply_optimizer_in_backward(torch.optim.Adagrad, model.model.sparse_arch.parameters(), dict(ADAGRAD))
-    # Its best case: no table in host memory.
-    fused = ParameterConstraints(sharding_types=["table_wise"], compute_kernels=["fused"])
+    fused = ParameterConstraints(
+        sharding_types=["table_wise"], compute_kernels=[kernel if device.type == "cuda" else "fused"]
+    )
     constraints = {f"t{index}": fused for index in range(len(workload.rows))}
-    planner = EmbeddingShardingPlanner(Topology(1, device.type, hbm_cap=200 << 30), constraints=constraints)
+    planner = EmbeddingShardingPlanner(
+        Topology(1, device.type, hbm_cap=200 << 30, ddr_cap=200 << 30), constraints=constraints
+    )
     model = DistributedModelParallel(model, device=device, plan=planner.plan(model, [EmbeddingBagCollectionSharder()]))
     dense = dict(in_backward_optimizer_filter(model.named_parameters()))
     optimizers = [model.fused_optimizer, KeyedOptimizerWrapper(dense, partial(torch.optim.Adagrad, **ADAGRAD))]
@@ -163,6 +170,9 @@ CONTENDERS: dict[str, Callable[[Workload, Repeated, torch.device], Result]] = {
     "rec_sharded": partial(ours, kinds=[]),
     "CaptureStep": partial(ours, kinds=[CaptureStep]),
     "both": partial(ours, kinds=[CompileModel, CaptureStep]),
+    "host": partial(ours, kinds=[], storage={"*": "host"}),
+    "TorchRec-host": partial(torchrec_loop, kernel="fused_uvm"),
+    "TorchRec-host-cached": partial(torchrec_loop, kernel="fused_uvm_caching"),
 }
 
 
@@ -172,7 +182,7 @@ def measure(contender: str, name: str, kind: str) -> Result | None:
     workload, device = WORKLOADS[name], torch.device("cuda:0" if kind == "cuda" else "cpu")
     if kind == "cpu":
         workload = replace(workload, rows=[max(rows // 1000, 2) for rows in workload.rows], batch=16, block=1)
-    elif contender == "TorchRec" and missing_cuda_kernels(device):
+    elif contender.startswith("TorchRec") and missing_cuda_kernels(device):
         return None
     return CONTENDERS[contender](workload, workload.batches(pinned=kind == "cuda"), device)
 
@@ -196,7 +206,7 @@ def main() -> None:
     with ProcessPoolExecutor(1, multiprocessing.get_context("spawn"), max_tasks_per_child=1) as pool:
         for name in options.workloads:
             results = {c: pool.submit(measure, c, name, options.device).result() for c in options.contenders}
-            peer = results.get("TorchRec")
+            peer = next((result for contender, result in results.items() if contender.startswith("TorchRec")), None)
             rows = [
                 [name, contender, *r[:3], r.step / r.busy if r.busy else None, peer and peer.step / r.step, r.note]
                 for contender, r in results.items()

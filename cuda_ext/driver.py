@@ -2,7 +2,8 @@
 
 import ctypes
 import struct
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from functools import cache
 from typing import Any
 
@@ -18,12 +19,18 @@ def launch(device: torch.device, program: Program, grids: Mapping[str, tuple[int
     """Queue kernels in turn on torch's current stream. Each takes a struct of the 8-byte ``fields``."""
     argument = ctypes.c_char_p(struct.pack(f"{len(fields)}q", *fields))
     arguments, stream = ctypes.addressof(argument), cuda.CUstream(stream_of(device))
-    # This thread may have another device's context, or none yet.
-    checked(cuda.cuCtxPushCurrent(_context(device.index)))
-    try:
+    with current(device):
         for name, grid in grids.items():
             kernel = _kernel(device.index, program, name)
             checked(cuda.cuLaunchKernel(kernel, *grid, 1, THREADS, 1, 1, 0, stream, arguments, 0))
+
+
+@contextmanager
+def current(device: torch.device) -> Iterator[None]:
+    """This thread may have another device's context, or none yet."""
+    checked(cuda.cuCtxPushCurrent(_context(device.index)))
+    try:
+        yield
     finally:
         cuda.cuCtxPopCurrent()
 

@@ -1,7 +1,8 @@
 """Chooses how each kernel is specialised, and so how its work maps to threads. See common.cuh.
 
 ``rows`` is the rows that a group keeps in flight, and ``blocks`` the blocks that must fit on one
-multiprocessor, which caps the registers. The values were tuned on an H100, and the sweep borrows the update's.
+multiprocessor, which caps the registers. The values were tuned on an H100.
+The sweep and staging borrow theirs, and have not been tuned.
 """
 
 from enum import IntEnum
@@ -92,12 +93,19 @@ def row_shape(dtype: torch.dtype, width: int, alignment: int, activation_alignme
 
 
 @cache
-def forward_program(shape: RowShape, short_bags: bool, weighted: bool) -> tuple[Program, int]:
+def forward_program(shape: RowShape, short_bags: bool, weighted: bool, staged: bool = False) -> tuple[Program, int]:
     """The program, and how many bags (or unpooled ids) one block takes."""
     bags, rows = (4, 1) if short_bags else (1, 4)
-    blocks = 2 if shape.heavy else 3 if short_bags and weighted else 4
-    macros = {"bags": bags, "rows": rows, "weighted": int(weighted), "blocks": blocks}
+    blocks = 2 if shape.heavy else 3 if (short_bags and weighted) or staged else 4
+    macros = {"bags": bags, "rows": rows, "weighted": int(weighted), "staged": int(staged), "blocks": blocks}
     return Program.of("forward.cu", threads=THREADS, **shape._asdict(), **macros), shape.groups * bags
+
+
+@cache
+def stage_program(shape: RowShape, key: torch.dtype) -> tuple[Program, int]:
+    """The program, and how many sorted ids one block takes."""
+    rows = 4
+    return Program.of("stage.cu", threads=THREADS, key=_KEYS[key], rows=rows, **shape._asdict()), shape.groups * rows
 
 
 @cache

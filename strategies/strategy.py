@@ -61,6 +61,9 @@ class RecShardedStrategy(DDPStrategy):
         max_gather_mb: The most of one sharded table that a use of its ``weight`` may gather on each rank, in MiB.
         ids_per_bag: For the planner: ``{feature or table name: the mean number of ids in a sample}``, where that is
             not 1. Names may hold wildcards.
+        storage: ``{table name: "host" or "disk"}``, for tables that are larger than the device's memory. ``"device"``
+            keeps the planner from moving a table to the host. Names may hold wildcards.
+        storage_dir: The folder for the scratch files of tables on disk. By default the Trainer's ``default_root_dir``.
         kwargs: For :class:`~lightning.pytorch.strategies.DDPStrategy`, such as ``find_unused_parameters``.
     """
 
@@ -80,6 +83,8 @@ class RecShardedStrategy(DDPStrategy):
         lazy_updates: bool | list[str] = False,
         max_gather_mb: float = MOST_GATHER_MB,
         ids_per_bag: dict[str, float] | None = None,
+        storage: dict[str, str] | None = None,
+        storage_dir: str | Path | None = None,
         **kwargs: Any,
     ) -> None:
         if kwargs.get("start_method", "popen") != "popen":
@@ -90,7 +95,16 @@ class RecShardedStrategy(DDPStrategy):
         super().__init__(**kwargs)
         selection = Selection(None if include is None else _names(include), _names(exclude or []), min_rows)
         lazy = lazy_updates if isinstance(lazy_updates, bool) else _names(lazy_updates)
-        self._options = Options(sharding, use_experimental_tbe, selection, lazy, max_gather_mb, ids_per_bag or {})
+        self._options = Options(
+            sharding,
+            use_experimental_tbe,
+            selection,
+            lazy,
+            max_gather_mb,
+            ids_per_bag or {},
+            storage or {},
+            storage_dir,
+        )
         self._rendezvous = Rendezvous(Ranks(torch.device("cpu")))
         self._syncs_backward, self._steps = True, 0
         self._look_ahead = pipeline
@@ -163,7 +177,7 @@ class RecShardedStrategy(DDPStrategy):
             self._shown_plan = plan
         if sharded.place_unfused() and fitting:
             self.setup_optimizers(trainer)
-        sharded.build(self.optimizers if fitting else [])
+        sharded.build(self.optimizers if fitting else [], trainer.default_root_dir)
         if self.root_device.type == "cuda":
             from lightning_rec.cuda_ext import jagged
 
@@ -180,7 +194,7 @@ class RecShardedStrategy(DDPStrategy):
     @override
     def setup_optimizers(self, trainer: Trainer) -> None:
         assert self._sharded is not None
-        with declare_non_fused(self._sharded.non_fused_parameters()):
+        with declare_non_fused(self._sharded.non_fused_parameters()), self._sharded.making_optimizers():
             super().setup_optimizers(trainer)
         self.optimizers = with_in_backward_optimizers(self._module, self.optimizers)
 
@@ -277,6 +291,7 @@ class RecShardedStrategy(DDPStrategy):
         if in_step:
             # DDP starts collectives from here on. A rank whose step has failed would leave them unmatched for good.
             self._rendezvous.meet("the start of backward")
+            self._batches.read_ahead()
         self.pre_backward(closure_loss)
         closure_loss = precision.pre_backward(closure_loss, module)
         gradients = self._sharded.dispatcher.gradients
@@ -375,7 +390,7 @@ class RecShardedStrategy(DDPStrategy):
     def _release_devices(self) -> None:
         sharded = self._sharded
         if sharded is not None:
-            sharded.release()
+            sharded.release(self.optimizers)
         # After a refusal, tables may still be on meta, and so may the state that Adagrad made for them.
         for optimizer in self.optimizers:
             for parameter in [p for p in optimizer.state if p.is_meta]:

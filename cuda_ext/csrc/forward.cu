@@ -10,12 +10,12 @@
 namespace rec {
 
 constexpr int kBags = REC_BAGS, kRows = REC_ROWS;
-constexpr bool kWeighted = REC_WEIGHTED;
+constexpr bool kWeighted = REC_WEIGHTED, kStaged = REC_STAGED;
 enum Fault { kBadId = 1, kBadOffsets = 2 };
 
 struct Feature {
   const void* table;
-  i64 rows, index, column, mean;
+  i64 rows, index, column, mean, staged;
 };
 
 struct Arguments {
@@ -26,6 +26,8 @@ struct Arguments {
   const i64* count;  // If not null: how many of the `id_count` ids are in use.
   float* output;
   unsigned long long* status;
+  const void* staged;  // With `slots`, as stage.cu left them for the features that are `staged`.
+  const unsigned* slots;
   i64 feature_count, batch, bag_count, id_count, output_width, blocks_per_feature, layout;
 };
 
@@ -43,6 +45,11 @@ REC_INLINE bool fits(const Arguments& a, i64 bag, i64 begin, i64 end) {
 
 REC_INLINE bool inside(i64 id, i64 rows) {
   return static_cast<unsigned long long>(id) < static_cast<unsigned long long>(rows);
+}
+
+REC_INLINE void read(const Arguments& a, const Feature& feature, i64 id, i64 position, Weights& row) {
+  const bool staged = kStaged && feature.staged;
+  row.load<kReused>(staged ? a.staged : feature.table, staged ? __ldg(a.slots + position) : id);
 }
 
 // Ids without a single bag, which no check of a bag can see.
@@ -97,7 +104,7 @@ extern "C" __global__ void __launch_bounds__(kThreads, REC_BLOCKS) pool(const Ar
 #pragma unroll
     for (int k = 0; k < kBags * kRows; ++k) {
       const int b = k / kRows, i = done + k % kRows;
-      if (inside(ids[k], feature.rows)) rows[k].load<kReused>(feature.table, ids[k]);
+      if (inside(ids[k], feature.rows)) read(a, feature, ids[k], begin[b] + i, rows[k]);
       else if (i < length[b]) bad = begin[b] + i;
     }
 #pragma unroll
@@ -137,7 +144,7 @@ extern "C" __global__ void __launch_bounds__(kThreads, REC_BLOCKS) gather(const 
 #pragma unroll
   for (int b = 0; b < kBags; ++b) {
     const Feature& feature = a.features[features[b]];
-    if (inside(ids[b], feature.rows)) rows[b].load<kReused>(feature.table, ids[b]);
+    if (inside(ids[b], feature.rows)) read(a, feature, ids[b], first + b * kGroups, rows[b]);
     else if (first + b * kGroups < a.id_count) report(a, kBadId, features[b], ids[b]);
   }
 #pragma unroll

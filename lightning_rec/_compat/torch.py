@@ -24,6 +24,11 @@ def tensors_on(storage: torch.UntypedStorage) -> int:
     return int(torch._C._storage_Use_Count(storage._cdata)) - 1
 
 
+def offset_in_archive(tensor: Tensor) -> int:
+    """Where the storage of a tensor that ``torch.load`` has put on the meta device starts in its file."""
+    return int(vars(tensor.untyped_storage())["_checkpoint_offset"])
+
+
 def backward_pass() -> int:
     """A number for the backward pass that is running, or -1."""
     return int(torch._C._current_graph_task_id())

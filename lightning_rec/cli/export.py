@@ -2,7 +2,6 @@
 
 import sys
 from pathlib import Path
-from tempfile import TemporaryDirectory
 from typing import Literal
 
 import torch
@@ -10,12 +9,16 @@ from jsonargparse import auto_cli
 from torch import Tensor
 from torchrec import KeyedJaggedTensor
 
-from lightning_rec import strategies
+from lightning_rec._common import progress
+from lightning_rec._common.ranks import Ranks
 from lightning_rec.cli.settings import saved_settings
 from lightning_rec.data import DataError
 from lightning_rec.data.encoding import Encoding
 from lightning_rec.inference import ExportError, export
 from lightning_rec.ranker import Ranker
+from lightning_rec.strategies.checkpoints import loading
+from lightning_rec.strategies.checkpoints.location import Location
+from lightning_rec.tbe.storage import Disk
 
 _EXAMPLE_ROWS = 64
 
@@ -46,15 +49,16 @@ def export_checkpoint(
     with torch.device("meta"):
         model.configure_model()
 
-    output.parent.mkdir(parents=True, exist_ok=True)
     # Beside the output, as the system's temporary folder is often too small for the tables.
-    with TemporaryDirectory(prefix=".lightning-rec-", dir=output.parent) as scratch:
-        whole = ckpt_path
-        if ckpt_path.is_dir():
-            whole = Path(scratch, "whole.ckpt")
-            strategies.consolidate(ckpt_path, whole)
-        model.load_state_dict(torch.load(whole, "cpu", weights_only=True, mmap=True)["state_dict"], assign=True)
-        print(export(model.float(), _example(encoding), output, table_dtype, shards))
+    disk = Disk(output.parent)
+    output.parent.mkdir(parents=True, exist_ok=True)
+    saved = loading.load(Location.of(ckpt_path), Ranks(torch.device("cpu")), weights_only=True)["state_dict"]
+    with progress.showing("Loading the weights"):
+        for name, tensor in saved.items():
+            is_table = tensor.is_floating_point() and tensor.nbytes > progress.PIECE_BYTES
+            saved[name] = disk.allocate(tensor.shape, torch.float32).copy_(tensor) if is_table else tensor.clone()
+    model.load_state_dict(saved, assign=True)
+    print(export(model.float(), _example(encoding), output, table_dtype, shards))
     print(f"\nexport: {output}")
 
 

@@ -10,6 +10,7 @@ from typing import NamedTuple
 from torch import Tensor
 
 from lightning_rec._common.descriptors import MEAN, SUM, UNPOOLED, sources_of
+from lightning_rec.tbe.storage import DEVICE, Pinned, Storage
 
 _layout_numbers = count()
 
@@ -25,6 +26,8 @@ class Table:
     """Seeds stochastic rounding, with the step and the element's place in the whole table."""
     first_row: int = 0
     first_column: int = 0
+    storage: Storage = DEVICE
+    """Where its weights and its optimizer state are allocated."""
 
 
 class Feature(NamedTuple):
@@ -48,6 +51,7 @@ class Layout:
         self.tables = list(dict.fromkeys(feature.table for feature in features))
         positions = {table: position for position, table in enumerate(self.tables)}
         self.feature_tables = [positions[feature.table] for feature in features]
+        self.pinned = frozenset(at for table, at in positions.items() if isinstance(table.storage, Pinned))
         self.means = [feature.mean for feature in features]
         self.widths = [feature.table.weight.shape[1] for feature in features]
         self.number = next(_layout_numbers)

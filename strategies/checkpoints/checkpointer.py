@@ -12,6 +12,7 @@ from lightning.pytorch.strategies import DDPStrategy
 from lightning.pytorch.utilities import rank_zero_info, rank_zero_warn
 from torch.optim import Optimizer
 
+from lightning_rec._common import progress
 from lightning_rec._compat import lightning as _lightning
 from lightning_rec.optim.split import parts_of
 from lightning_rec.strategies.checkpoints import loading, optimizers, saving
@@ -28,6 +29,7 @@ from lightning_rec.strategies.checkpoints.manifest import (
 from lightning_rec.strategies.failures.watchdog import Watchdog
 from lightning_rec.strategies.fused_optim.updates import steps_taken, uses
 from lightning_rec.strategies.planner.sharded_model import ShardedModel
+from lightning_rec.tbe.storage import DEVICE, in_order
 
 _SAVER = "RecShardedStrategy on several ranks"
 
@@ -128,7 +130,9 @@ class Checkpointer:
 
     def _save_file(self, checkpoint: dict[str, Any], filepath: str | Path, storage_options: Any | None) -> None:
         path = Location.of(filepath)
-        if self._plain_io and storage_options is None and (path.is_local or is_sharded(path)):
+        # Lightning would put a remote checkpoint together in memory.
+        spills = self.sharded is not None and any(t.local.storage is not DEVICE for t in self.sharded.tables)
+        if self._plain_io and storage_options is None and (path.is_local or spills or is_sharded(path)):
             saving.save_file(checkpoint, path)
         else:
             self._strategy.checkpoint_io.save_checkpoint(checkpoint, filepath, storage_options=storage_options)
@@ -146,8 +150,8 @@ class Checkpointer:
             return "it needs every rank's shards, and not all ranks are there to give them"
         fused = uses(self._strategy.optimizers, self.sharded.fused if self.sharded else [])
         steps = [steps_taken(optimizer.state.get(table.parameter, {})) for optimizer, _, table in fused]
-        progress = self._module.trainer.global_step, steps
-        if any(other != progress for other in self._watchdog.ranks.gather(progress)):
+        reached = self._module.trainer.global_step, steps
+        if any(other != reached for other in self._watchdog.ranks.gather(reached)):
             return "the ranks stopped at different points of a step"
         return None
 
@@ -225,7 +229,8 @@ class Checkpointer:
                     f"{self._opened} it is {' x '.join(map(str, saved.shape))}. Build the model with the "
                     "sizes that it was saved with."
                 )
-        self._module.load_state_dict(checkpoint["state_dict"], strict=strict)
+        with progress.showing("Loading the weights"), in_order():
+            self._module.load_state_dict(checkpoint["state_dict"], strict=strict)
         if self.sharded:
             self.sharded.restore(checkpoint.get(KEY))
 
@@ -237,7 +242,8 @@ class Checkpointer:
         ):
             names = optimizers.parameter_names(optimizer, self._module)
             try:
-                optimizers.load_state(optimizer, saved, saved_names.get(index), names, self.sharded)
+                with progress.showing("Loading the optimizer"), in_order():
+                    optimizers.load_state(optimizer, saved, saved_names.get(index), names, self.sharded)
             except ValueError as error:
                 raise ValueError(f"The optimizer in the checkpoint {self._opened} does not fit: {error}.") from error
         _lightning.move_state_to_device(self._strategy.optimizers, self._strategy.root_device)

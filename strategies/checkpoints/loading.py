@@ -1,5 +1,6 @@
 """Checks and opens either form of a checkpoint, even while another run saves to its path."""
 
+import errno
 import os
 import pickle
 import tempfile
@@ -8,6 +9,7 @@ import zipfile
 import zlib
 from collections.abc import Callable, Hashable, Iterator
 from contextlib import contextmanager
+from functools import partial
 from itertools import islice
 from pathlib import Path
 from typing import Any, TypeVar
@@ -15,8 +17,10 @@ from typing import Any, TypeVar
 import torch
 from torch import Tensor
 
+from lightning_rec._common import progress
 from lightning_rec._common.ranks import Ranks
 from lightning_rec.strategies.checkpoints import atomic, shards
+from lightning_rec.strategies.checkpoints.archives import Archive
 from lightning_rec.strategies.checkpoints.location import Location
 from lightning_rec.strategies.checkpoints.manifest import (
     BUFFER_BYTES,
@@ -36,6 +40,7 @@ from lightning_rec.strategies.checkpoints.stored import StoredTensor, rebuild
 Checkpoint = dict[str, Any]
 T = TypeVar("T")
 
+_COPIED_LATER = ("state_dict", "optimizer_states")
 _ATTEMPTS = 20
 _MOST_HELD = 512
 """Open files, well under the usual limit of 1,024 a process."""
@@ -86,21 +91,22 @@ class File:
                 for record in archive.infolist()[share]:
                     # The checksum is 0 where `torch.serialization.set_crc32_options` turned it off.
                     with archive.open(record) as stream:
-                        while record.CRC and stream.read(2**20):
-                            pass
+                        while record.CRC and (piece := stream.read(2**20)):
+                            progress.advance(len(piece))
         except (zipfile.BadZipFile, zlib.error, EOFError, OSError, RuntimeError, ValueError) as error:
             raise damaged(self._location, str(error) or "it ends too soon") from error
 
     def open(self, weights_only: bool | None) -> Checkpoint:
         def off_the_map(value: Any, where: tuple[Any, ...]) -> Any:
             # Callbacks and loops keep the tensors that they are given, which must outlive the file.
-            copied_later = where[:1] in (("state_dict",), ("optimizer_states",))
-            return value.clone() if type(value) is Tensor and not copied_later else value
+            return value.clone() if type(value) is Tensor and where[0] not in _COPIED_LATER else value
 
         try:
             loaded = torch.load(self._held, map_location="cpu", weights_only=weights_only, mmap=True)
         except RuntimeError as error:
-            raise damaged(self._location, str(error)) from error
+            if os.strerror(errno.ENOMEM) not in str(error):
+                raise damaged(self._location, str(error)) from error
+            loaded = self._open_unmapped(weights_only)
         if not isinstance(loaded, dict) or "state_dict" not in loaded:
             raise ValueError(
                 f"{self._location} is not a Lightning checkpoint: it has no 'state_dict'. Load bare weights with "
@@ -108,6 +114,23 @@ class File:
             )
         checkpoint: Checkpoint = rebuild(loaded, off_the_map)
         return checkpoint
+
+    def _open_unmapped(self, weights_only: bool | None) -> Any:
+        """torch maps a file so that it can be changed in memory, which the system refuses if it could not hold it."""
+
+        def fill(value: Any, where: tuple[Any, ...]) -> Any:
+            if not isinstance(value, Tensor):
+                return value
+            stored = StoredTensor.of(
+                "/".join(map(str, where)), value.shape, value.dtype, partial(archive.read_block, value)
+            )
+            return stored if value.nbytes > BUFFER_BYTES and where[0] in _COPIED_LATER else stored.clone()
+
+        archive = Archive(self._read, 0, self._held.stat().st_size)
+        return rebuild(archive.outline(weights_only), fill)
+
+    def _read(self, offset: int, length: int) -> bytes:
+        return bytes(Location.of(self._held).call("cat_file", start=offset, end=offset + length))
 
 
 class Directory:
@@ -158,6 +181,7 @@ class Directory:
                 raise damaged(self._location, f"{shown} has {size} bytes, not {expected.size}")
             for offset in range(0, size, BUFFER_BYTES):
                 crc32 = zlib.crc32(self._read(name, offset, BUFFER_BYTES), crc32)
+                progress.advance(min(size - offset, BUFFER_BYTES))
             if crc32 != expected.crc32:
                 raise damaged(self._location, f"{shown} fails its checksum")
 
@@ -167,7 +191,7 @@ class Directory:
     def with_shards(self, unsharded: Checkpoint) -> Checkpoint:
         def put_back(value: Any, _: tuple[Any, ...]) -> Any:
             is_reference = type(value) is dict and REFERENCE in value
-            return StoredTensor.whole(reader, value[REFERENCE]) if is_reference else value
+            return reader.stored(value[REFERENCE]) if is_reference else value
 
         try:
             reader = shards.Reader(self._read(METADATA, 0, self._manifest.files[METADATA].size), self._read)
@@ -202,7 +226,8 @@ def load(path: Location, ranks: Ranks, weights_only: bool | None) -> Checkpoint:
     def attempt() -> File | Directory | None:
         try:
             found = find(path)
-            found.verify(slice(ranks.rank, None, ranks.size))
+            with progress.showing("Checking the checkpoint"):
+                found.verify(slice(ranks.rank, None, ranks.size))
         except ReplacedError:
             return None
         return found

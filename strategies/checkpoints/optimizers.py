@@ -150,7 +150,8 @@ def load_state(
                 present.pop("momentum_buffer", None)
                 continue
             if not group["momentum"]:
-                present["momentum_buffer"] = torch.empty_like(table.local.weight, dtype=torch.float32)
+                weight = table.local.weight
+                present["momentum_buffer"] = table.local.storage.allocate(weight.shape, torch.float32, weight.device)
                 table.load_state(present["momentum_buffer"], buffer.to_dense() if buffer.is_sparse else buffer, 0.0)
         tensors = sharded.updates.state(part, group, table)
         for name, tensor in zip(STATE_NAMES[fused_step(part, group).rule], tensors, strict=True):

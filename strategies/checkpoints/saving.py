@@ -1,14 +1,14 @@
 """Saves the two forms of a checkpoint: one ordinary file, and a directory of shards."""
 
-import os
-import tempfile
 from collections.abc import Iterator
 from contextlib import ExitStack, closing, contextmanager
 from pathlib import Path
 from typing import Any
 
 import torch
+from torch import Tensor
 
+from lightning_rec._common import progress
 from lightning_rec._common.ranks import Ranks
 from lightning_rec._common.sharded import SpreadTensor
 from lightning_rec.strategies.checkpoints import atomic, loading, object_store, shards
@@ -16,6 +16,7 @@ from lightning_rec.strategies.checkpoints.loading import Checkpoint, on_each
 from lightning_rec.strategies.checkpoints.location import Location
 from lightning_rec.strategies.checkpoints.manifest import KEY, REFERENCE, UNSHARDED, Manifest, require_room
 from lightning_rec.strategies.checkpoints.stored import StoredTensor, rebuild
+from lightning_rec.tbe.storage import Disk, in_order, on_host
 
 _Save = atomic.Staging | object_store.Upload
 
@@ -54,18 +55,27 @@ def _write_file(checkpoint: Checkpoint, scratch: Path) -> Path:
     """Tensors that are still on disk pass through mapped files, so that none needs to fit in memory."""
 
     def read(value: Any, _: tuple[Any, ...]) -> Any:
-        if not isinstance(value, StoredTensor):
-            return value
-        with tempfile.NamedTemporaryFile(dir=scratch) as file:
-            # Without the space reserved, a full disk would end the process with SIGBUS.
-            os.posix_fallocate(file.fileno(), 0, value.nbytes)
-            mapped = torch.from_file(file.name, shared=True, size=value.numel(), dtype=value.dtype)
-        return value.read_into(mapped.view(value.shape))
+        if isinstance(value, StoredTensor):
+            return value.read_into(disk.allocate(value.shape, value.dtype))
+        return _off_the_gpu(value)
 
-    whole = rebuild(checkpoint, read)
-    with Location.of(scratch / "file").create() as file, shards.plain_write_errors():
-        torch.save(whole, file)
+    disk = Disk(scratch)
+    with progress.showing("Joining the shards"):
+        whole = rebuild(checkpoint, read)
+    with Location.of(scratch / "file").create() as file, shards.plain_write_errors(), _saving():
+        torch.save(whole, progress.Writer(file))  # type: ignore[arg-type]
     return scratch / "file"
+
+
+def _off_the_gpu(value: Any) -> Any:
+    """``torch.save`` would copy a table in pinned memory, which it takes for the GPU's."""
+    return on_host(value) if type(value) is Tensor else value
+
+
+@contextmanager
+def _saving() -> Iterator[None]:
+    with progress.showing("Saving the checkpoint"), in_order():
+        yield
 
 
 def save_sharded(checkpoint: Checkpoint, target: Location, ranks: Ranks, as_file: bool = False) -> None:
@@ -78,7 +88,7 @@ def save_sharded(checkpoint: Checkpoint, target: Location, ranks: Ranks, as_file
 
     def take_out(value: Any, path: tuple[Any, ...]) -> Any:
         if not isinstance(value, SpreadTensor):
-            return value
+            return _off_the_gpu(value)
         key = _key(checkpoint, path)
         tensors[key] = value
         return {REFERENCE: key}
@@ -108,7 +118,7 @@ def save_sharded(checkpoint: Checkpoint, target: Location, ranks: Ranks, as_file
 
     unsharded = rebuild(checkpoint, take_out)
     with ExitStack() as stack:
-        with _naming(target):
+        with _naming(target), _saving():
             location = ranks.from_first(begin)
             folder = shards.DataFolder(location)
             on_each(ranks, write_unsharded)

@@ -6,8 +6,9 @@ import pickle
 import zlib
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
+from functools import partial
 from pathlib import Path
-from typing import IO, Any
+from typing import Any
 
 import torch
 import torch.distributed as dist
@@ -18,9 +19,12 @@ from torch.distributed.checkpoint.metadata import ChunkStorageMetadata, Metadata
 from torch.distributed.checkpoint.planner import TensorWriteData, WriteItemType
 from torch.distributed.checkpoint.planner_helpers import create_read_items_for_chunk_list
 
+from lightning_rec._common import progress
 from lightning_rec._common.sharded import SpreadTensor
+from lightning_rec.strategies.checkpoints.archives import Archive, block_of
 from lightning_rec.strategies.checkpoints.location import Location
 from lightning_rec.strategies.checkpoints.manifest import BUFFER_BYTES, METADATA, Digest
+from lightning_rec.strategies.checkpoints.stored import StoredTensor
 
 
 class _PiecewiseSave(dcp.DefaultSavePlanner):
@@ -50,21 +54,12 @@ class _PiecewiseSave(dcp.DefaultSavePlanner):
         return self._pieces[write_item.index]
 
 
-class _Checksummed(io.RawIOBase):
-    def __init__(self, file: IO[bytes]) -> None:
-        self._file, self.size, self.crc32 = file, 0, 0
-
-    def writable(self) -> bool:
-        return True
+class _Checksummed(progress.Writer):
+    crc32 = 0
 
     def write(self, data: Any) -> int:
-        self._file.write(data)
-        size = memoryview(data).nbytes
-        self.size, self.crc32 = self.size + size, zlib.crc32(data, self.crc32)
-        return size
-
-    def tell(self) -> int:
-        return self.size
+        self.crc32 = zlib.crc32(data, self.crc32)
+        return super().write(data)
 
 
 @contextmanager
@@ -167,17 +162,20 @@ class Reader:
         if destination.numel():
             block = ChunkStorageMetadata(torch.Size(offsets), destination.shape)
             for item in create_read_items_for_chunk_list(key, self.tensors[key], [block]):
-                wanted = _block(destination.detach(), item.dest_offsets, item.lengths)
-                wanted.copy_(_block(self._piece(item.storage_index), item.storage_offsets, item.lengths))
+                wanted = block_of(destination.detach(), item.dest_offsets, item.lengths)
+                self._read_piece(item.storage_index, item.storage_offsets, wanted)
 
-    def _piece(self, index: MetadataIndex) -> Tensor:
+    def _read_piece(self, index: MetadataIndex, offsets: torch.Size, wanted: Tensor) -> None:
         place = self._places[index]
+        if place.length > 2 * BUFFER_BYTES:
+            # TorchRec saves a whole shard as one piece.
+            archive = Archive(partial(self._read, place.relative_path), place.offset, place.length)
+            archive.read_block(archive.outline(), offsets, wanted)
+            return
         content = io.BytesIO(self._read(place.relative_path, place.offset, place.length))
-        piece: Tensor = torch.load(content, map_location="cpu", weights_only=True)
-        return piece
+        wanted.copy_(block_of(torch.load(content, map_location="cpu", weights_only=True), offsets, wanted.shape))
+        progress.advance(wanted.nbytes)
 
-
-def _block(tensor: Tensor, offsets: torch.Size, lengths: torch.Size) -> Tensor:
-    for dim, (offset, length) in enumerate(zip(offsets, lengths, strict=True)):
-        tensor = tensor.narrow(dim, offset, length)
-    return tensor
+    def stored(self, key: str) -> StoredTensor:
+        entry = self.tensors[key]
+        return StoredTensor.of(key, entry.size, entry.properties.dtype, partial(self.read, key))

@@ -1,6 +1,6 @@
 """A tensor that is still on disk."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from copy import copy
 from typing import Any, Self
 
@@ -8,41 +8,39 @@ import torch
 from torch import Tensor
 from torch.utils._pytree import tree_map_only
 
-from lightning_rec.strategies.checkpoints.shards import Reader
-
 aten = torch.ops.aten
+ReadBlock = Callable[[tuple[int, ...], Tensor], None]
+"""Fills a tensor with the block that starts at these offsets."""
 
 
 class StoredTensor(Tensor):
-    """Stands for a sharded tensor in a loaded checkpoint.
+    """Stands for a large tensor in a loaded checkpoint.
 
     Slicing it reads nothing, and ``destination.copy_(slice)`` reads only that slice, straight into place. So
     ``load_state_dict`` and the user's hooks treat it as any tensor, and a rank holds only its own block.
     """
 
-    _reader: Reader
+    _read_block: ReadBlock
     _key: str
     _offsets: tuple[int, ...]
 
     @classmethod
-    def whole(cls, reader: Reader, key: str) -> Self:
-        entry = reader.tensors[key]
-        return cls._block(reader, key, (0,) * len(entry.size), tuple(entry.size))
-
-    @classmethod
-    def _block(cls, reader: Reader, key: str, offsets: tuple[int, ...], shape: tuple[int, ...]) -> Self:
-        dtype = reader.tensors[key].properties.dtype
-        block: Self = Tensor._make_wrapper_subclass(cls, shape, dtype=dtype, device=torch.device("cpu"))
-        block._reader, block._key, block._offsets = reader, key, offsets
-        return block
+    def of(cls, key: str, shape: Sequence[int], dtype: torch.dtype, read: ReadBlock) -> Self:
+        stored: Self = Tensor._make_wrapper_subclass(cls, tuple(shape), dtype=dtype, device=torch.device("cpu"))
+        stored._read_block, stored._key, stored._offsets = read, key, (0,) * len(shape)
+        return stored
 
     def _slice(self, dim: int = 0, start: int | None = None, end: int | None = None) -> Self:
-        kept, offsets, shape = range(self.shape[dim])[start:end], list(self._offsets), list(self.shape)
-        offsets[dim], shape[dim] = offsets[dim] + kept.start, len(kept)
-        return self._block(self._reader, self._key, tuple(offsets), tuple(shape))
+        offsets, shape = list(self._offsets), list(self.shape)
+        if shape:
+            kept = range(shape[dim])[start:end]
+            offsets[dim], shape[dim] = offsets[dim] + kept.start, len(kept)
+        block = self.of(self._key, shape, self.dtype, self._read_block)
+        block._offsets = tuple(offsets)
+        return block
 
     def read_into(self, destination: Tensor) -> Tensor:
-        self._reader.read(self._key, self._offsets, destination)
+        self._read_block(self._offsets, destination)
         return destination
 
     def _read(self) -> Tensor:

@@ -11,8 +11,10 @@ from lightning_rec._common.profiling import span
 from lightning_rec.strategies.fused_optim.gradients import Gradients
 from lightning_rec.strategies.tables.jagged_ids import FeatureSpec, JaggedIds
 from lightning_rec.strategies.tables.kernels import Kernels, pools_by_mean
+from lightning_rec.tbe.read_ahead import ReadAhead
 from lightning_rec.tbe.rows import per_id
 from lightning_rec.tbe.spec import Feature, Layout, Lookup
+from lightning_rec.tbe.storage import Disk
 
 Used = Collection[int]
 """The positions of the features that take a gradient."""
@@ -37,10 +39,17 @@ class ShardLookup:
         self._tables = list(dict.fromkeys(feature.table for feature in features))
         held_tables = list(dict.fromkeys(feature.table for feature in held))
         self._kernel = kernels.build(self._layout, held_tables) if held_tables else None
+        on_disk = any(isinstance(table.local.storage, Disk) for table in held_tables)
+        self._pages = ReadAhead(self._layout) if on_disk else None
 
     @property
     def checks_its_input(self) -> bool:
         return self._kernel is not None and self._kernel.checks_its_input
+
+    def read_ahead(self, ids: Tensor, offsets: Tensor) -> None:
+        """Have the disk fetch what a later training step will look up here."""
+        if self._pages is not None:
+            self._pages.early(ids, offsets)
 
     def __call__(self, bags: JaggedIds | int, training: bool) -> tuple[Tensor, Record]:
         """The embeddings, and what records their gradient. ``bags`` is the batch size on a rank that holds no shard."""
@@ -50,6 +59,8 @@ class ShardLookup:
         assert self._kernel is not None
         lookup = Lookup(self._layout, bags.ids, bags.offsets, bags.weights, count=bags.count)
         with span("lookup"):
+            if self._pages is not None:
+                self._pages.now(bags.ids, bags.offsets, training)
             # With padding the update gets other ids, and could use nothing that was done ahead for these.
             values = self._kernel.forward(lookup, training and not self._has_padding)
         return values, partial(self._record, lookup)

@@ -43,6 +43,10 @@ class Sharding:
         """What `compute` needs, and those of its parts that must be told which CUDA stream will use them."""
         return None, []
 
+    def read_ahead(self, bags: JaggedIds, received: Any) -> None:
+        """Have the disk fetch the rows that `compute` will read."""
+        raise NotImplementedError
+
     def compute(self, bags: JaggedIds, received: Any, training: bool) -> Callable[[], Output]:
         """Start the work, and return a function that waits for it."""
         raise NotImplementedError
@@ -57,6 +61,9 @@ class LocalSharding(Sharding):
 
     def start(self, bags: JaggedIds) -> Tensor:
         return bags.offsets
+
+    def read_ahead(self, bags: JaggedIds, received: object) -> None:
+        self._lookup.read_ahead(bags.ids, bags.offsets)
 
     def compute(self, bags: JaggedIds, received: None, training: bool) -> Callable[[], Output]:
         values, record = self._lookup(bags, training)
@@ -88,6 +95,10 @@ class TableWiseSharding(Sharding):
     def receive(self, sent: PendingInputDist) -> tuple[Any, list[Any]]:
         arrived = sent.receive()
         return (arrived, sent.batches), arrived.tensors() if arrived else []
+
+    def read_ahead(self, bags: JaggedIds, received: tuple[JaggedIds | None, list[int]]) -> None:
+        if arrived := received[0]:
+            self._lookup.read_ahead(arrived.ids, arrived.offsets)
 
     def compute(
         self, bags: JaggedIds, received: tuple[JaggedIds | None, list[int]], training: bool

@@ -70,6 +70,11 @@ class TorchRecSharding(Sharding):
         received = [sent[0], sent[1].wait()]
         return received, received
 
+    def read_ahead(self, bags: JaggedIds, received: list[Any]) -> None:
+        (features,) = received[1]
+        if features.keys():
+            self._receiver.lookup.read_ahead(features.values(), features.offsets())
+
     def compute(self, bags: JaggedIds, received: list[Any], training: bool) -> Callable[[], Output]:
         with torch.set_grad_enabled(training), _own_graph():
             output = self._router.compute_and_output_dist(*received)

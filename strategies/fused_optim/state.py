@@ -13,7 +13,7 @@ from lightning_rec.strategies.tables.table import ShardedTable
 from lightning_rec.tbe.backends.protocol import Backend
 from lightning_rec.tbe.idle import IdleRows
 from lightning_rec.tbe.spec import Rule
-from lightning_rec.tbe.storage import allocate
+from lightning_rec.tbe.storage import DEVICE, Disk
 
 
 def steps_taken(state: Mapping[str, Any]) -> int:
@@ -63,15 +63,18 @@ class TableState:
                 f"{tuple(given.shape)}, but {type(self._optimizer).__name__} needs {whole}. Give it the state that "
                 "this optimizer kept for this table."
             )
-        if fixed := self._backend.state(table.local, rule):
-            tensor = fixed[index]
-        elif _fits(given, shape, weight.device):
-            assert given is not None
-            return given.contiguous()
-        else:
-            tensor = allocate(shape, torch.float32, weight.device)
+        storage, fixed = table.local.storage, self._backend.state(table.local, rule)
         if given is None:
-            return tensor.fill_(group.get("initial_accumulator_value", 0.0))
+            value = group.get("initial_accumulator_value", 0.0)
+            return fixed[index].fill_(value) if fixed else storage.full(shape, value, torch.float32, weight.device)
+        fits = type(given) is Tensor and (given.shape, given.dtype, given.layout) == (
+            shape,
+            torch.float32,
+            torch.strided,
+        )
+        if fits and not fixed and (kept := storage.adopt(given.contiguous(), weight.device)) is not None:
+            return kept
+        tensor = fixed[index] if fixed else storage.allocate(shape, torch.float32, weight.device)
         if type(given) is Tensor:
             given = given.to_dense()
         return tensor.copy_(given if given.shape == shape and type(given) is Tensor else table.local_part(given))
@@ -81,7 +84,9 @@ class TableState:
         if self.idle_rows is None:
             # Replicas must keep the same bits, even if only one rank reads their state.
             has_replicas = table.placement.replicated and len(table.placement.shards) > 1
-            stamps = allocate([len(table.local.weight)], torch.int32, table.local.weight.device)
+            # A GPU reads all of them at every step.
+            storage = table.local.storage if isinstance(table.local.storage, Disk) else DEVICE
+            stamps = storage.allocate([len(table.local.weight)], torch.int32, table.local.weight.device)
             self.idle_rows = IdleRows(stamps, may_rest=not has_replicas)
         if type(states[table.parameter]) is not SettledOnUse:
             states[table.parameter] = SettledOnUse(states[table.parameter], self.settle)
@@ -96,11 +101,6 @@ class TableState:
         self.idle_rows, states = None, self._optimizer.state
         if type(states.get(self._table.parameter)) is SettledOnUse:
             states[self._table.parameter] = dict(states[self._table.parameter])
-
-
-def _fits(given: Tensor | None, shape: tuple[int, int], device: torch.device) -> bool:
-    wanted = shape, torch.float32, device, torch.strided
-    return type(given) is Tensor and (given.shape, given.dtype, given.device, given.layout) == wanted
 
 
 def _settling(name: str) -> Callable[..., Any]:

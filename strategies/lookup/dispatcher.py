@@ -15,6 +15,7 @@ from lightning_rec.strategies.lookup.scoring import Scorer
 from lightning_rec.strategies.tables.jagged_ids import FeatureSpec, JaggedIds
 from lightning_rec.strategies.tables.kernels import Kernels
 from lightning_rec.strategies.tables.table import ShardedTable, unguarded
+from lightning_rec.tbe.storage import Disk
 
 
 class Prefetched(Protocol):
@@ -33,6 +34,7 @@ class Dispatcher:
         self.prefetched: Prefetched | None = None
         """Set for the length of a training step."""
         self._tables = {table.path: table for table in tables}
+        self.on_disk = any(isinstance(table.local.storage, Disk) for table in tables)
         self._sharded = [table for table in tables if not table.replicated]
         self._plans: dict[LookupSpec, LookupPlan] = {}
         self._server, self._exchanges = self.rendezvous.register(self), 0

@@ -16,6 +16,7 @@ from lightning_rec.strategies.fused_optim.gradients import Gradients
 from lightning_rec.strategies.lookup.columns import side_by_side
 from lightning_rec.strategies.tables.jagged_ids import FeatureSpec, JaggedIds
 from lightning_rec.strategies.tables.kernels import Kernels
+from lightning_rec.tbe.storage import Disk
 
 ALL = -1
 """In place of a feature's position: all features, concatenated."""
@@ -43,6 +44,7 @@ class LookupPlan:
         self.widths = [feature.table.width for feature in spec.features]
         self.tables = list(dict.fromkeys(feature.table for feature in spec.features))
         self.exchanges = not all(table.replicated for table in self.tables)
+        self.on_disk = any(isinstance(table.local.storage, Disk) for table in self.tables)
         groups: dict[Hashable, list[int]] = defaultdict(list)
         for position, feature in enumerate(spec.features):
             groups[self._sharding_key(feature, kernels)].append(position)
@@ -91,6 +93,7 @@ class PendingLookup:
         select = self._bags.gathered if with_room else self._bags.select
         self._shares = [(sharding, select(positions)) for sharding, positions in plan.shardings]
         self._progress: list[Any] = []
+        self._holders: list[Any] | None = None
 
     def start(self) -> None:
         with self._input_dist():
@@ -105,11 +108,21 @@ class PendingLookup:
 
     def receive(self) -> list[Any]:
         """Wait for the ids. Returns all that has to be told which CUDA stream will use it."""
+        if self._holders is not None:
+            return self._holders
         with self._input_dist():
             received = [sharding.receive(p) for (sharding, _), p in zip(self._shares, self._progress, strict=True)]
         self._progress = [value for value, _ in received]
         own = [tensor for bags in (self._bags, *(bags for _, bags in self._shares)) for tensor in bags.tensors()]
-        return [*own, *(holder for _, holders in received for holder in holders)]
+        self._holders = [*own, *(holder for _, holders in received for holder in holders)]
+        return self._holders
+
+    def read_ahead(self) -> None:
+        """Have the disk fetch the rows. A lookup that exchanges must have been sent."""
+        if self.plan.exchanges:
+            self.receive()
+        for (sharding, bags), progress in zip(self._shares, self._progress, strict=True):
+            sharding.read_ahead(bags, progress)
 
     def compute(self, training: bool) -> "ComputedLookup":
         with torch.no_grad():

@@ -3,6 +3,7 @@
     at the start of step i      i+1 is fetched, moved to the device, copied and checked; the ranks meet, and start to
                                 exchange how many ids they will send
     after step i's lookup       the ids are sent, and travel while the dense layers and the optimizer run
+    before step i's backward    tables on disk wait for their ids, and ask for the rows
     at the start of step i+1    the ids have arrived
 
 On a GPU all of that runs on a stream of its own. Rows are read only in the step itself, so they are never stale.
@@ -20,6 +21,7 @@ from lightning_rec._common import devices
 from lightning_rec._common.profiling import span
 from lightning_rec._common.random_state import RandomState
 from lightning_rec.strategies.lookup.dispatcher import Dispatcher
+from lightning_rec.strategies.lookup.plan import PendingLookup
 from lightning_rec.strategies.pipeline.batch_copy import copy_batch
 from lightning_rec.strategies.pipeline.batch_parts import leaves
 from lightning_rec.strategies.pipeline.guesses import Matcher
@@ -62,6 +64,8 @@ class InFlightBatch:
         self.tensors: list[Tensor] = []
         self.prefetch: Prefetch | None = None
         self.sent = False
+        self.unread: list[PendingLookup] = []
+        """Lookups whose rows the disk can be asked for, once their ids have been exchanged."""
 
 
 class Pipeline:
@@ -70,8 +74,8 @@ class Pipeline:
     def __init__(self, dispatcher: Dispatcher, look_ahead: bool) -> None:
         self._dispatcher, self._rendezvous, self._device = dispatcher, dispatcher.rendezvous, dispatcher.ranks.device
         self._runs_ahead = devices.runs_ahead(self._device)
-        # One process on a CPU has no transfer and no exchange to overlap.
-        self._look_ahead = look_ahead and (self._runs_ahead or dispatcher.ranks.size > 1)
+        # One process on a CPU has no transfer and no exchange to overlap, only reading from a disk.
+        self._look_ahead = look_ahead and (self._runs_ahead or dispatcher.ranks.size > 1 or dispatcher.on_disk)
         has_stream = self._look_ahead and self._device.type == "cuda"
         self._stream = torch.cuda.Stream(self._device, priority=-1) if has_stream else None
         self.faults = dispatcher.kernels.native.faults
@@ -152,6 +156,10 @@ class Pipeline:
         if self._upcoming is not None:
             self._send(self._upcoming)
 
+    def read_ahead(self) -> None:
+        while self._upcoming is not None and self._upcoming.sent and self._upcoming.unread:
+            self._upcoming.unread.pop(0).read_ahead()
+
     def end_epoch(self) -> None:
         """Drop the batch that was fetched ahead, if the epoch was cut short."""
         self._current = self._upcoming = None
@@ -182,6 +190,10 @@ class Pipeline:
             with self._aside():
                 for lookup in new.prefetch.lookups:
                     lookup.start()
+                    if ahead and lookup.plan.on_disk and lookup.plan.exchanges:
+                        new.unread.append(lookup)
+                    elif ahead and lookup.plan.on_disk:
+                        lookup.read_ahead()
         return new
 
     def _fetch(self, new: InFlightBatch, fetch: Callable[[], Fetched], ahead: bool) -> str | None:

@@ -56,7 +56,11 @@ class LookupTracer:
     def trace(self) -> LookupTrace:
         """The groups that gain from being prepared, if every rank found the same. Collective."""
         dispatcher = self._dispatcher
-        trace = [g for g in self._groups.values() if len(g) > 1 or dispatcher.plan(g[0].adapter.spec).exchanges]
+        trace = [
+            group
+            for group in self._groups.values()
+            if len(group) > 1 or (plan := dispatcher.plan(group[0].adapter.spec)).exchanges or plan.on_disk
+        ]
         portable = [[(call.adapter.name, repr(call.arguments)) for call in group] for group in trace]
         everyones = dispatcher.rendezvous.gather("the end of the first training step", lambda: portable)
         return trace if all(other == portable for other in everyones) else []

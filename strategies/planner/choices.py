@@ -3,19 +3,22 @@
 import fnmatch
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from typing import NamedTuple
 
 from lightning.pytorch.utilities import rank_zero_warn
 from torch.optim import Optimizer
 
+from lightning_rec._common import devices
 from lightning_rec._common.ranks import Ranks
 from lightning_rec.optim import SplitOptimizer
 from lightning_rec.strategies.fused_optim.finding import is_in_backward
 from lightning_rec.strategies.fused_optim.rules import Group, fused_step, no_fused_form, only_lazy
 from lightning_rec.strategies.fused_optim.updates import uses
+from lightning_rec.strategies.planner.memory import TableConstraints
 from lightning_rec.strategies.planner.options import Options
-from lightning_rec.strategies.planner.planner import TableConstraints, plan
-from lightning_rec.strategies.tables.discovery import Found, is_named, require_known
+from lightning_rec.strategies.planner.planner import plan
+from lightning_rec.strategies.tables.discovery import Found, is_named, names_of, require_known
 from lightning_rec.strategies.tables.placement import KINDS, Kind, Placement
 from lightning_rec.strategies.tables.table import ShardedTable
 from lightning_rec.tbe.backends.choice import Choice, choose_kernel, prefers_fbgemm
@@ -44,7 +47,7 @@ class Choices:
     """It adds the tables whose optimizer has no fused form to ``found.unfused``, and changes nothing else."""
 
     def __init__(self, found: Found, ranks: Ranks, options: Options) -> None:
-        for name in ("sharding", "lazy_updates"):
+        for name in ("sharding", "lazy_updates", "storage"):
             if not isinstance(names := getattr(options, name), str | bool):
                 require_known(name, names, found.tables)
         features = [name for table in found.tables for name in table.features]
@@ -71,24 +74,25 @@ class Choices:
             self._need(table, steps.get(table, []), bool(groups[table]), may_replicate) for table in self._found.tables
         ]
         settled = all(n.unfused or (n.table.ranks is not None and n.table.placement.kind in n.kinds) for n in needs)
-        if settled and not optimizers:
-            placements = {need.table: self._present_placement(need) for need in needs}
-        else:
-            placements = plan(needs, self._ranks)
+        placed = map(self._as_at_present, needs) if settled and not optimizers else plan(needs, self._ranks)
         entries = {}
-        for need in needs:
-            table, placement = need.table, placements[need.table]
+        for need, placement in placed:
+            table, on_device = need.table, need.storage == "device"
             switch, device, width = self._options.use_experimental_tbe, self._ranks.device, placement.shards[0].width
-            choice = None if need.unfused else choose_kernel(switch, device, table.dtype, width, steps[table])
+            choice = (
+                None if need.unfused else choose_kernel(switch, device, table.dtype, width, steps[table], on_device)
+            )
             names = [type(optimizer).__name__ for optimizer, _ in groups[table]]
             lazy = any(only_lazy(*use, table.module.sparse) for use in groups[table])
             lazy = lazy or (not need.unfused and self.asks_for_lazy(table))
             entries[table] = PlanEntry(need, placement, choice, names, steps.get(table, []), lazy)
         return entries
 
-    def _present_placement(self, need: TableConstraints) -> Placement:
+    def _as_at_present(self, need: TableConstraints) -> tuple[TableConstraints, Placement]:
         everywhere = Placement.over("data_parallel", range(self._ranks.size), need.table.rows, need.table.width)
-        return everywhere if need.unfused else need.table.placement
+        if need.may_move and need.table.local.storage.name == "host":
+            need = replace(need, storage="host")
+        return need, everywhere if need.unfused else need.table.placement
 
     def asks_for_lazy(self, table: ShardedTable) -> bool:
         asked = self._options.lazy_updates
@@ -100,6 +104,11 @@ class Choices:
         if not isinstance(sharding, str):
             sharding = next((kind for name, kind in sharding.items() if is_named(table, name)), "auto")
         return next((kind for kind in KINDS if kind == sharding), None)
+
+    def _asked_storage(self, table: ShardedTable) -> str | None:
+        """On a CPU, the host's memory is the device's."""
+        asked = next((place for name, place in self._options.storage.items() if is_named(table, name)), None)
+        return "device" if asked == "host" and not devices.runs_ahead(self._ranks.device) else asked
 
     def _unfuse(self, groups: Mapping[ShardedTable, list[tuple[Optimizer, Group]]]) -> None:
         obstacles = {table: why for table in self._fused for use in groups[table] if (why := no_fused_form(*use))}
@@ -127,6 +136,17 @@ class Choices:
                     f"Table '{table.name}' cannot be column_wise under RowWiseAdagrad, which needs each row whole. "
                     "Shard it row_wise or table_wise, or use Adagrad."
                 )
+            storage = self._asked_storage(table)
+            if reason and storage in ("host", "disk") and self._options.storage.keys() & names_of(table):
+                faults.append(
+                    f"Table '{table.name}' cannot have storage='{storage}', because it is not fused ({reason}). Remove "
+                    "that cause, or leave the table out of `storage`."
+                )
+            elif storage == "disk" and not reason and devices.runs_ahead(self._ranks.device):
+                faults.append(
+                    f"Table '{table.name}' cannot have storage='disk' on a GPU, which cannot read from a file. Use "
+                    "'host', or train with accelerator='cpu'."
+                )
         if faults:
             raise ValueError("\n".join(faults))
 
@@ -144,7 +164,8 @@ class Choices:
         kinds = (forced,) if forced else tuple(kind for kind in KINDS if not unfit.get(kind))
         rules = tuple(step.rule for step in steps) if table.parameter.requires_grad else ()
         fbgemm = prefers_fbgemm(self._options.use_experimental_tbe)
-        return TableConstraints(table, kinds, rules, None, 4 if fbgemm else 1, self._ids_per_bag(table))
+        storage, bags = self._asked_storage(table), self._ids_per_bag(table)
+        return TableConstraints(table, kinds, rules, None, 4 if fbgemm else 1, bags, storage or "device", not storage)
 
     def _ids_per_bag(self, table: ShardedTable) -> tuple[float, ...]:
         given = self._options.ids_per_bag.items()

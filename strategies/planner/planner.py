@@ -1,75 +1,62 @@
 """Decides where each table goes, and refuses a plan that does not fit."""
 
-import os
-from collections import Counter, defaultdict
+from collections import defaultdict
 from collections.abc import Hashable, Sequence
-from dataclasses import dataclass, replace
-from pathlib import Path
-
-import torch
+from dataclasses import replace
 
 from lightning_rec._common.ranks import Ranks
 from lightning_rec._compat.environment import require_matched_set
-from lightning_rec.strategies.fused_optim.rules import STATE_NAMES, state_width
+from lightning_rec.strategies.planner.memory import Memory, TableConstraints
 from lightning_rec.strategies.tables.placement import Kind, Placement, ShardSpec
-from lightning_rec.strategies.tables.table import ShardedTable
-from lightning_rec.tbe.spec import Rule
-
-_USABLE = 0.9
-"""The share of memory that tables and their state may take. The rest is for the process and its activations."""
-_CGROUP_LIMITS = ("/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_in_bytes")
 
 
-@dataclass(frozen=True)
-class TableConstraints:
-    """What the plan must allow for one table."""
-
-    table: ShardedTable
-    kinds: tuple[Kind, ...]
-    rules: tuple[Rule, ...] = ()
-    unfused: str | None = None
-    """Why the table stays an ordinary parameter, which has a gradient of its own size."""
-    column_multiple: int = 1
-    ids_per_bag: tuple[float, ...] = (1.0,)
-
-    def bytes_in(self, shard: ShardSpec) -> int:
-        weight = shard.width * self.table.dtype.itemsize
-        state = 4 * sum(len(STATE_NAMES[rule]) * state_width(rule, shard.width) for rule in self.rules)
-        return shard.rows * (weight + state + (weight if self.unfused and self.rules else 0))
-
-    def column_shards(self, ranks: int) -> int:
-        """As many blocks of equal width as there can be."""
-        width = self.table.width
-        return max(n for n in range(1, ranks + 1) if n == 1 or width % (n * self.column_multiple) == 0)
+def plan(needs: Sequence[TableConstraints], ranks: Ranks) -> list[tuple[TableConstraints, Placement]]:
+    """Give every table a storage and a place, before any is allocated. Collective: all get the plan, or the error."""
+    memory = Memory(ranks)
+    decided = ranks.from_first(lambda: _decide(list(needs), ranks, memory))
+    return [(replace(need, storage=storage), place) for need, (storage, place) in zip(needs, decided, strict=True)]
 
 
-def memory_of(device: torch.device) -> int:
-    """The bytes of a GPU, or those that the processes of this host share."""
-    if device.type == "cuda":
-        return int(torch.cuda.get_device_properties(device).total_memory)
-    limits = [Path(path).read_text().strip() for path in _CGROUP_LIMITS if os.path.exists(path)]
-    physical = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
-    return min([physical, *(int(limit) for limit in limits if limit != "max")])
+def _decide(needs: list[TableConstraints], ranks: Ranks, memory: Memory) -> list[tuple[str, Placement]]:
+    # The plan sets the order of sums. So where the default storage would do, every storage gets the default's plan.
+    placements = _choose(needs, ranks, memory.device)
+    if memory.shortage([replace(need, storage="device") for need in needs], placements):
+        spills = any(need.storage != "device" for need in needs)
+        placements = _choose_beside_spilled(needs, ranks, memory.device) if spills else placements
+    # By the bytes that would cross the bus for each byte that is freed, the cheapest last.
+    movable = [index for index, need in enumerate(needs) if need.may_move and memory.on_gpu]
+    movable.sort(key=lambda index: -sum(needs[index].ids_per_bag) / max(needs[index].table.rows, 1))
+    while movable and _overfills_a_gpu(needs, placements, memory):
+        index = movable.pop()
+        needs[index] = replace(needs[index], storage="host")
+        # A search is slow, and need not be tried until all GPUs together could hold the rest.
+        if not movable or sum(_whole_bytes(n) for n in needs if n.storage == "device") <= memory.device * ranks.size:
+            placements = _choose_beside_spilled(needs, ranks, memory.device)
+        else:
+            placements[index] = _evenly(needs[index], index, ranks)
+    if shortage := memory.shortage(needs, placements):
+        raise shortage
+    return [(need.storage, placement) for need, placement in zip(needs, placements, strict=True)]
 
 
-def format_bytes(count: float) -> str:
-    for unit in ("B", "KiB", "MiB", "GiB"):
-        if count < 1024:
-            return f"{count:.0f} B" if unit == "B" else f"{count:.1f} {unit}"
-        count /= 1024
-    return f"{count:.1f} TiB"
+def _whole_bytes(need: TableConstraints) -> int:
+    return need.bytes_in(ShardSpec(0, 0, need.table.rows, 0, need.table.width))
 
 
-def plan(needs: Sequence[TableConstraints], ranks: Ranks) -> dict[ShardedTable, Placement]:
-    """Place every table, before any is allocated. Collective: every rank gets the plan, or the error."""
-    memory = int(_USABLE * min(ranks.gather(memory_of(ranks.device))))
+def _overfills_a_gpu(needs: Sequence[TableConstraints], placements: Sequence[Placement], memory: Memory) -> bool:
+    on_gpus = [index for index, need in enumerate(needs) if need.storage == "device"]
+    return memory.shortage([needs[index] for index in on_gpus], [placements[index] for index in on_gpus]) is not None
 
-    def decide() -> list[Placement]:
-        placements = _choose(needs, ranks, memory)
-        _require_fit(needs, placements, ranks, memory)
-        return placements
 
-    return dict(zip((need.table for need in needs), ranks.from_first(decide), strict=True))
+def _choose_beside_spilled(needs: Sequence[TableConstraints], ranks: Ranks, memory: int) -> list[Placement]:
+    """Tables on the host or on disk are split evenly, so that each rank's bus or disk carries its share."""
+    chosen = iter(_choose([need for need in needs if need.storage == "device"], ranks, memory))
+    return [next(chosen) if n.storage == "device" else _evenly(n, index, ranks) for index, n in enumerate(needs)]
+
+
+def _evenly(need: TableConstraints, index: int, ranks: Ranks) -> Placement:
+    evenest: Kind = "row_wise" if ranks.size > 1 else "table_wise"
+    return _place(need, evenest if evenest in need.kinds else need.kinds[0], index % ranks.size, ranks)
 
 
 def _choose(needs: Sequence[TableConstraints], ranks: Ranks, memory: int) -> list[Placement]:
@@ -82,11 +69,7 @@ def _choose(needs: Sequence[TableConstraints], ranks: Ranks, memory: int) -> lis
             if chosen := _search(offered, ranks, capacity):
                 return [_place(need, *at, ranks) for need, at in zip(needs, _in_runs(needs, chosen), strict=True)]
     # There is nothing to choose, or the search found nothing. Then this fits, or gives the refusal its sizes.
-    evenest = "row_wise" if ranks.size > 1 else "table_wise"
-    return [
-        _place(need, evenest if evenest in need.kinds else need.kinds[0], index % ranks.size, ranks)
-        for index, need in enumerate(needs)
-    ]
+    return [_evenly(need, index, ranks) for index, need in enumerate(needs)]
 
 
 def _search(needs: Sequence[TableConstraints], ranks: Ranks, capacity: int) -> list[tuple[Kind, int]] | None:
@@ -128,27 +111,3 @@ def _place(need: TableConstraints, kind: Kind, first: int, ranks: Ranks) -> Plac
         "column_wise": sorted((first + n) % ranks.size for n in range(need.column_shards(ranks.size))),
     }.get(kind, list(range(ranks.size)))
     return Placement.over(kind, holders, need.table.rows, need.table.width)
-
-
-def _require_fit(needs: Sequence[TableConstraints], placements: Sequence[Placement], ranks: Ranks, memory: int) -> None:
-    sharing = 1 if ranks.device.type == "cuda" else ranks.per_node
-    pools: list[Counter[TableConstraints]] = [Counter() for _ in range(0, ranks.size, sharing)]
-    for need, placement in zip(needs, placements, strict=True):
-        for shard in placement.shards:
-            pools[shard.rank // sharing][need] += need.bytes_in(shard)
-    for first, sizes in zip(range(0, ranks.size, sharing), pools, strict=True):
-        if sizes.total() <= memory:
-            continue
-        largest = max(sizes, key=sizes.__getitem__)
-        where = f"the GPU of rank {first}" if ranks.device.type == "cuda" else f"the host of rank {first}"
-        remedy = (
-            f"It is not fused ({largest.unfused}), so every rank holds all of it and its gradient: change that."
-            if largest.unfused
-            else "Add memory, nodes or GPUs, leave `sharding` at 'auto', store the tables in fp16, or use "
-            "RowWiseAdagrad, whose state is small."
-        )
-        raise MemoryError(
-            f"The tables and their optimizer state need {format_bytes(sizes.total())} on {where}, which has "
-            f"{format_bytes(memory / _USABLE)}, of which they may take {_USABLE:.0%}. The largest there is "
-            f"'{largest.table.name}', with {format_bytes(sizes[largest])}. {remedy}"
-        )

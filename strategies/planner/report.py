@@ -1,15 +1,16 @@
 """The plan and the tables, as people want to read them."""
 
+from collections import defaultdict
 from collections.abc import Sequence
 
 from lightning.pytorch import Trainer
 from lightning.pytorch.utilities import rank_zero_info
 from tabulate import tabulate
 
+from lightning_rec._common.progress import format_bytes
 from lightning_rec._common.ranks import Ranks
 from lightning_rec.nn.dynamic import DynamicTable
 from lightning_rec.strategies.planner.choices import PlanEntry
-from lightning_rec.strategies.planner.planner import format_bytes
 
 _LAZY = (
     "A lazy table's rows change only in steps that look them up, as under torch.optim.SparseAdam. "
@@ -30,7 +31,23 @@ def describe_plan(rows: Sequence[PlanEntry], ranks: Ranks) -> str:
         colalign=["right" if name in ("Rows", "Width", "Memory") else "left" for name in shown],
     )
     lazy = any(row.lazy and row.rule_matters for row in rows)
-    return "\n".join([f"{heading} (memory includes optimizer state):", table, *([_LAZY] if lazy else [])])
+    return "\n".join(
+        [f"{heading} (memory includes optimizer state):", table, *_totals(rows, ranks), *([_LAZY] if lazy else [])]
+    )
+
+
+def _totals(rows: Sequence[PlanEntry], ranks: Ranks) -> list[str]:
+    totals: dict[str, list[int]] = defaultdict(lambda: [0] * ranks.size)
+    for need, placement, *_ in rows:
+        for shard in placement.shards:
+            totals[need.storage][shard.rank] += need.bytes_in(shard)
+    titles = {"device": "Memory", "host": "Host memory", "disk": "Disk"}
+    return [
+        f"{title} of tables, by rank: "
+        + ", ".join(f"{rank}: {format_bytes(size)}" for rank, size in enumerate(totals[storage]))
+        for storage, title in titles.items()
+        if storage in totals
+    ]
 
 
 def _cells(row: PlanEntry) -> dict[str, str]:
@@ -45,6 +62,7 @@ def _cells(row: PlanEntry) -> dict[str, str]:
         "Kind": placement.kind,
         "Ranks": f"{holders[0]}-{holders[-1]}" if unbroken else ",".join(map(str, holders)),
         "Memory": format_bytes(sum(need.bytes_in(shard) for shard in placement.shards)),
+        "Storage": "" if need.storage == "device" else need.storage + " (the GPUs are full)" * need.may_move,
         "Kernel": "torch" if kernel is None else kernel.name,
         "Optimizer": ", ".join(optimizers),
         "Rule": ("lazy" if lazy else "exact") if optimizers else "",

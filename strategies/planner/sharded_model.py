@@ -1,7 +1,7 @@
 """Shards a model: finds its tables, plans them for their optimizers, moves them, and attaches the kernels."""
 
 from collections.abc import Mapping, Sequence
-from contextlib import AbstractContextManager, ExitStack
+from contextlib import AbstractContextManager, ExitStack, nullcontext
 from typing import Any, cast
 from weakref import WeakSet
 
@@ -12,12 +12,13 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from lightning_rec._common.ranks import Ranks
+from lightning_rec.optim.split import parts_of
 from lightning_rec.strategies.fused_optim.finding import held_optimizers
 from lightning_rec.strategies.fused_optim.gradients import Gradients
 from lightning_rec.strategies.fused_optim.updates import FusedUpdates, steps_taken, uses
 from lightning_rec.strategies.lookup import modules
 from lightning_rec.strategies.lookup.dispatcher import Dispatcher
-from lightning_rec.strategies.planner import attaching
+from lightning_rec.strategies.planner import attaching, spilling
 from lightning_rec.strategies.planner.choices import Choices, PlanEntry
 from lightning_rec.strategies.planner.newcomers import Newcomers
 from lightning_rec.strategies.planner.options import Options
@@ -38,7 +39,7 @@ class ShardedModel:
     updates: FusedUpdates | None = None
 
     def __init__(self, model: nn.Module, options: Options, ranks: Ranks) -> None:
-        self._model, self.ranks = model, ranks
+        self._model, self.ranks, self._storage_dir = model, ranks, options.storage_dir
         attachments = {module: modules.attachment_of(module) for module in model.modules()}
         placed = {module: found.table for module, found in attachments.items() if found and found.table}
         for module, table in list(placed.items()):
@@ -79,6 +80,10 @@ class ShardedModel:
         }
         return attaching.held(self._model, lambda tensor: id(tensor) in held)
 
+    def making_optimizers(self) -> AbstractContextManager[Any]:
+        mode = spilling.StateBesideWeights(self.tables, self.ranks.device)
+        return mode if mode.spilled else nullcontext()
+
     def plan(self, optimizers: Sequence[Optimizer]) -> list[PlanEntry]:
         """Choose each table's place, kernel and rule, or refuse. Nothing is allocated yet."""
         self._plan = self._choices.make(optimizers, held_optimizers(self._model) if optimizers else [])
@@ -100,7 +105,7 @@ class ShardedModel:
             table.module.to(self.ranks.device)
         return rebuilt
 
-    def build(self, optimizers: Sequence[Optimizer]) -> None:
+    def build(self, optimizers: Sequence[Optimizer], root_dir: str) -> None:
         """Move the fused tables to their places, and route the model's lookups and the optimizers' steps to them."""
         fused = self.fused
         for optimizer, _, table in uses([*optimizers, *held_optimizers(self._model)] if optimizers else [], fused):
@@ -110,14 +115,18 @@ class ShardedModel:
         kernels = Kernels(self.ranks, {table: entry.kernel for table, entry in self._plan.items() if entry.kernel})
         with ExitStack() as filled_at_the_end:
             for table in reversed(fused):
-                placement = self._plan[table].placement
-                filled_at_the_end.enter_context(table.placing(placement, self.ranks, self._seed, kernels.allocate))
+                entry = self._plan[table]
+                storage = spilling.storage_for(entry, self._storage_dir or root_dir)
+                placing = table.placing(entry.placement, self.ranks, self._seed, kernels.allocate, storage)
+                filled_at_the_end.enter_context(placing)
             self.dispatcher = Dispatcher(self.tables, kernels, Gradients(fused, self.ranks, kernels.native))
             adapters = attaching.adapters_of(self._model, self._found)
             attaching.build_lookups(adapters, self._found, self.dispatcher)
         attaching.attach(adapters, self._found, self.dispatcher)
         self.newcomers = Newcomers(self._model, fused, self.ranks)
         self.follow(optimizers)
+        for table in fused:
+            spilling.reserve_for_first_step(self._plan[table])
 
     def follow(self, optimizers: Sequence[Optimizer]) -> None:
         """Let these optimizers update the fused tables. Users and Lightning's tuner may replace them mid-run."""
@@ -164,7 +173,7 @@ class ShardedModel:
                 "rule, load the weights alone and start a new run."
             )
 
-    def release(self) -> None:
+    def release(self, optimizers: Sequence[Optimizer]) -> None:
         """End the run. A model that this rank holds in full becomes a plain model again."""
         if self.ranks.size > 1:
             Collectives.of(self.ranks).sums.clear()
@@ -178,3 +187,4 @@ class ShardedModel:
                 modules.detach(collection)
             for table in self.tables:
                 attaching.release(table)
+        spilling.hand_to_host(self.tables, list(parts_of(optimizers)))

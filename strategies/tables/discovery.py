@@ -39,10 +39,13 @@ class Found:
     """The tables that stay ordinary parameters, each with the reason."""
 
 
-def is_named(table: ShardedTable, pattern: str) -> bool:
+def names_of(table: ShardedTable) -> tuple[str, str]:
     """A table answers to its name, and to its module's path, which tells namesakes apart."""
-    names = (table.name, table.path.removesuffix(".weight"))
-    return any(name == pattern or fnmatchcase(name, pattern) for name in names)
+    return table.name, table.path.removesuffix(".weight")
+
+
+def is_named(table: ShardedTable, pattern: str) -> bool:
+    return any(name == pattern or fnmatchcase(name, pattern) for name in names_of(table))
 
 
 def named(tables: Sequence[ShardedTable], one: str, several: str) -> str:

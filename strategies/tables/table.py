@@ -8,6 +8,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 
+from lightning_rec._common import progress
 from lightning_rec._common.ranks import Ranks, digest
 from lightning_rec._common.sharded import SpreadTensor
 from lightning_rec._common.tables import TableModule
@@ -22,7 +23,7 @@ from lightning_rec.strategies.weights.collectives import Collectives
 from lightning_rec.strategies.weights.tensor import TableTensor
 from lightning_rec.strategies.weights.values import Spread, Values
 from lightning_rec.tbe.spec import Table
-from lightning_rec.tbe.storage import allocate
+from lightning_rec.tbe.storage import DEVICE, Storage, in_order, storage_of
 
 MOST_GATHER_MB = 2048.0
 
@@ -134,31 +135,39 @@ class ShardedTable:
         """Fill this rank's block from the table's present values, wherever they are. Collective."""
 
         def memory(shard: Table, present: Tensor | None) -> Tensor:
-            return allocate(shard.weight.shape, self.dtype, ranks.device) if present is None else present
+            return DEVICE.allocate(shard.weight.shape, self.dtype, ranks.device) if present is None else present
 
         with self.placing(placement, ranks, seed, memory):
             pass
 
     @contextmanager
     def placing(
-        self, placement: Placement, ranks: Ranks, seed: int, memory: Callable[[Table, Tensor | None], Tensor]
+        self,
+        placement: Placement,
+        ranks: Ranks,
+        seed: int,
+        memory: Callable[[Table, Tensor | None], Tensor],
+        storage: Storage = DEVICE,
     ) -> Iterator[None]:
         """`place` in two halves. In the block the shard has a shape, for building a backend, but no memory."""
         old, shard = self.local, placement.shard_of(ranks.rank)
         stays = self.ranks is not None and (self.placement, old.weight.device) == (placement, ranks.device)
-        # On the CPU even a table that one rank holds gets copied, to put it on huge pages, unless it is shared.
-        fits = stays or (ranks.size == 1 and (old.weight.is_cuda or self._has_aliases()))
         seed = old.seed if stays and old.seed else digest(seed, self.path)
         read, before = self._reader(ranks, seed), (self.placement, self.ranks, old)
+        keep = self._keeper(ranks, storage, stays)
         shape = torch.empty((), dtype=self.dtype, device=ranks.device).expand(shard.rows, shard.width)
-        new = Table(self.name, shape, seed, shard.first_row, shard.first_column)
+        new = Table(self.name, shape, seed, shard.first_row, shard.first_column, storage)
         self.placement, self.ranks, self.local = placement, ranks, new
         try:
             yield
-            present = old.weight.to(ranks.device, self.dtype).contiguous() if fits else None
+            present = keep()
             new.weight = memory(new, present)
             if present is None:
-                self._fill(shard, read, collective=not old.weight.is_meta)
+                with progress.showing(f"Creating '{self.name}'", new.weight.nbytes), in_order():
+                    if stays:
+                        progress.copy(new.weight, old.weight)
+                    else:
+                        self._fill(shard, read, collective=not old.weight.is_meta)
                 if old.weight.is_meta and placement.replicated and ranks.size > 1 and ranks.device.type == "cuda":
                     # GPUs of different models draw different numbers from one seed.
                     dist.broadcast(new.weight, 0, ranks.group)
@@ -170,6 +179,16 @@ class ShardedTable:
         if not stays or new.weight is not old.weight or not self.replicated:
             self.show_local()
 
+    def _keeper(self, ranks: Ranks, storage: Storage, stays: bool) -> Callable[[], Tensor | None]:
+        """Gives the present weights as the new shard, if they can be that."""
+        weight = self.local.weight
+        if storage is DEVICE and storage_of(weight) is DEVICE:
+            # On the CPU even a table that one rank holds gets copied, to put it on huge pages, unless it is shared.
+            fits = stays or (ranks.size == 1 and (weight.is_cuda or self._has_aliases()))
+            return lambda: weight.to(ranks.device, self.dtype).contiguous() if fits else None
+        fits = (stays or ranks.size == 1) and weight.dtype == self.dtype and weight.is_contiguous()
+        return lambda: storage.adopt(weight, ranks.device) if fits else None
+
     def _fill(self, shard: ShardSpec, read: Callable[[int], Tensor], collective: bool) -> None:
         weight, step = self.local.weight, chunk_rows(self.width)
         for start in range(0, self.rows, step):
@@ -178,6 +197,7 @@ class ShardedTable:
                 columns = read(start)[:, shard.first_column : shard.first_column + shard.width]
                 if low < high:
                     weight[low - shard.first_row : high - shard.first_row] = columns[low - start : high - start]
+                    progress.advance((high - low) * shard.width * weight.element_size())
 
     def _reader(self, ranks: Ranks, seed: int) -> Callable[[int], Tensor]:
         """A function from a chunk's first row to the chunk, at full width."""

@@ -32,6 +32,7 @@ USED_BY = {
     "_val_check_time_interval": "lightning.pytorch.loops.training_epoch_loop",
     "_apply": "torch.nn:Module.to",
     "_backward_hooks": "torch:Tensor.register_hook",
+    "_checkpoint_offset": "torch.serialization",
     "_compiled_call_impl": "torch.nn:Module._wrapped_call_impl",
     "_ddp_params_and_buffers_to_ignore": "torch.nn.parallel.distributed lightning.pytorch.overrides.distributed",
     "_dynamo_source": "torch._functorch._aot_autograd.frontend_utils",

@@ -35,7 +35,10 @@ def programs():
         yield geometry.update_program(shape, key, int(rule), task)[0]
         yield geometry.forward_program(shape, short_bags=width != 64 and width < 256, weighted=width > 64)[0]
     for dtype, width, rule in [(torch.float32, 128, Rule.ADAM), (torch.float16, 255, Rule.AMSGRAD)]:
-        yield geometry.sweep_program(geometry.row_shape(dtype, width, 16, 16), int(rule), Task.STEP)
+        shape = geometry.row_shape(dtype, width, 16, 16)
+        yield geometry.sweep_program(shape, int(rule), Task.STEP)
+        yield geometry.forward_program(shape, short_bags=True, weighted=True, staged=True)[0]
+    yield geometry.stage_program(shape, torch.int64)[0]
 
 
 ARCHITECTURES = ["sm_80", "sm_90", "sm_100"]

@@ -14,6 +14,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 
+from lightning_rec._common import progress
 from lightning_rec._common.ranks import Ranks
 from lightning_rec._common.sharded import SpreadTensor
 from lightning_rec._compat.torchrec import is_a
@@ -27,8 +28,9 @@ from lightning_rec.inference.format import archive
 from lightning_rec.inference.format.errors import ExportError
 from lightning_rec.inference.format.manifest import ExportManifest, Input
 from lightning_rec.inference.format.structure import leaves, replace_leaves
-from lightning_rec.inference.format.tables import BITS, StoredTable, pack, unpack
+from lightning_rec.inference.format.tables import BITS, Allocate, StoredTable, in_memory, pack, unpack
 from lightning_rec.inference.runtime.program import LoadedExport, as_request
+from lightning_rec.tbe.storage import DEVICE, Disk, in_order, on_host, storage_of
 
 _MAX_SHARDS = 256
 
@@ -67,13 +69,17 @@ def export(
     job = on_each(
         ranks, lambda: _Job(model, tuple(as_request(example_args)), Path(path), table_dtype, shards, metadata)
     )
-    with evaluating(model):
+    # What is too large for the device's memory passes through scratch files beside the output.
+    tensors = [t.local if isinstance(t, SpreadTensor) else t for t in state.values() if isinstance(t, Tensor)]
+    if any(ranks.gather(any(storage_of(tensor) is not DEVICE for tensor in tensors))):
+        job.allocate = Disk(Path(path).parent).allocate
+    with evaluating(model), progress.showing("Exporting"), in_order():
         expected = on_each(ranks, job.run_example)
         with unsharded(model):
             modules = table_modules(model)
             for name in on_first(ranks, job.trace):
                 key, weight = weight_key(modules[name][0]), modules[name][1].weight
-                whole = gather_table(ranks, sharded[key], weight.device) if key in sharded else weight
+                whole = gather_table(ranks, sharded[key], weight.device, job.allocate) if key in sharded else weight
                 on_first(ranks, partial(job.add_table, name, weight, whole))
                 del whole
             return on_first(ranks, lambda: job.finish(expected))
@@ -106,6 +112,7 @@ class _Job:
         self._metadata = json.loads(json.dumps(_encoding_of(model) | dict(metadata or {})))
         self._arguments = _argument_names(model, example)
         self._inputs: list[Input] = describe_inputs(self._arguments, example)
+        self.allocate: Allocate = in_memory
         self._tables: dict[int, tuple[StoredTable, Tensor]] = {}
 
     def run_example(self) -> Any:
@@ -125,7 +132,9 @@ class _Job:
         if ordinary and whole is not weight:
             weight.data = whole.to(weight.device)
         if name in self._traced.weights.tables:
-            self._tables[id(weight)] = pack(name, whole, "fp32" if ordinary else self._table_dtype)
+            self._tables[id(weight)] = pack(
+                name, on_host(whole), "fp32" if ordinary else self._table_dtype, self.allocate
+            )
 
     def finish(self, expected: Any) -> str:
         traced = self._traced
@@ -142,9 +151,7 @@ class _Job:
             self._metadata,
             logits="encoding" in self._metadata and self._predicts_the_sigmoid(),
         )
-        constants = {
-            name: tensor.detach().to("cpu", copy=True).contiguous() for name, tensor in traced.weights.constants.items()
-        }
+        constants = {name: self._copy_of(tensor.detach()) for name, tensor in traced.weights.constants.items()}
         contents = archive.ExportContents(
             manifest, json.loads(json.dumps(traced.graphs)), constants, lambda i: tables[i][1]
         )
@@ -154,9 +161,13 @@ class _Job:
             warnings.warn(f"Requests to '{self._path}' will run one by one: {manifest.unmergeable}.", stacklevel=2)
         return manifest.describe()
 
+    def _copy_of(self, tensor: Tensor) -> Tensor:
+        allocate = self.allocate if tensor.nbytes > progress.PIECE_BYTES else in_memory
+        return allocate(tensor.shape, tensor.dtype).copy_(tensor)
+
     def _verify(self, contents: archive.ExportContents, expected: Any) -> ExportManifest:
         manifest = contents.manifest
-        program = LoadedExport(contents, [torch.device("cpu")])
+        program = LoadedExport(contents, [torch.device("cpu")], allocate=self.allocate)
         halved = any(p.dtype in (torch.float16, torch.bfloat16) for p in self._model.parameters())
         verifier = Verifier(program, expected, tolerance=3e-2 if halved else 1e-4)
         versions = [tensor._version for tensor in contents.constants.values()]

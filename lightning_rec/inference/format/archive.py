@@ -13,6 +13,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from lightning_rec._common import progress
 from lightning_rec._common.files import replacing
 from lightning_rec.inference.format.errors import ExportError
 from lightning_rec.inference.format.graph import DTYPES, StoredGraph, dtype_name
@@ -63,7 +64,7 @@ def _graph_member(branch: int) -> str:
 
 def _write_tensor(archive: zipfile.ZipFile, name: str, tensor: Tensor) -> None:
     with archive.open(name, "w", force_zip64=True) as member:
-        member.write(tensor.cpu().contiguous().view(-1).view(torch.uint8).numpy().data)
+        progress.Writer(member).write(tensor.cpu().contiguous().view(-1).view(torch.uint8).numpy().data)
 
 
 @contextmanager

@@ -6,18 +6,22 @@ Either is in the table's ``unit``.
 """
 
 import math
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from lightning_rec._common import progress
 from lightning_rec.inference.format.errors import ExportError
 
+Allocate = Callable[[Sequence[int], torch.dtype], Tensor]
+"""Gives uninitialised memory on the host, for something of a table's size."""
 BITS = {"fp32": 32, "fp16": 16, "int8": 8, "int4": 4}
 _FLOATS = {"fp32": torch.float32, "fp16": torch.float16}
 _SCALE_AND_BIAS_BYTES = 4
-_CHUNK_VALUES = 1 << 22
+_CHUNK_VALUES = 1 << 19
 # Values are lifted to below 2 ** this. FBGEMM's CUDA kernel decodes in fp16, and needs room above them.
 _LIFTED_EXPONENT = 9
 
@@ -44,17 +48,24 @@ def row_bytes(dim: int, dtype: str) -> int:
     return math.ceil(dim * BITS[dtype] / 8) + (0 if dtype in _FLOATS else _SCALE_AND_BIAS_BYTES)
 
 
-def pack(name: str, weight: Tensor, dtype: str) -> tuple[StoredTable, Tensor]:
+def in_memory(shape: Sequence[int], dtype: torch.dtype) -> Tensor:
+    return torch.empty(shape, dtype=dtype, device="cpu")
+
+
+def pack(name: str, weight: Tensor, dtype: str, allocate: Allocate = in_memory) -> tuple[StoredTable, Tensor]:
     """Return the description and the ``[rows, row_bytes]`` bytes of ``weight`` in ``dtype``."""
     rows, dim = weight.shape
     if row_bytes(dim, dtype) >= row_bytes(dim, "fp32"):
         dtype = "fp32"
     if dtype == "fp32":
-        return StoredTable(name, rows, dim, dtype, 0.0, 0.0), _pack_rows(weight.detach().float().cpu(), dtype)
+        values = weight.detach()
+        if values.dtype != torch.float32 or not values.is_cpu:
+            values = progress.copy(allocate(values.shape, torch.float32), values)
+        return StoredTable(name, rows, dim, dtype, 0.0, 0.0), _pack_rows(values, dtype)
 
     peak = max(abs(float(bound)) for bound in weight.detach().aminmax())
     unit = 2.0 ** min(max(math.frexp(peak)[1] - _LIFTED_EXPONENT, -120), 0)
-    packed = torch.empty(rows, row_bytes(dim, dtype), dtype=torch.uint8)
+    packed = allocate((rows, row_bytes(dim, dtype)), torch.uint8)
     largest = squared_error = squared_norm = 0.0
     step = max(1, _CHUNK_VALUES // dim)
     for chunk, stored in zip(weight.detach().split(step), packed.split(step), strict=True):
@@ -66,6 +77,7 @@ def pack(name: str, weight: Tensor, dtype: str) -> tuple[StoredTable, Tensor]:
                 f"Table '{name}' has values that {dtype} cannot hold: NaN, infinite, or beyond fp16's 65504. "
                 "Check whether training diverged, or export with table_dtype='fp32'."
             )
+        progress.advance(stored.nbytes)
         largest = max(largest, float(error.abs().max()))
         squared_error += float((error / unit).square().sum())
         squared_norm += float((chunk / unit).square().sum())
@@ -108,10 +120,8 @@ def block_rows(table: StoredTable, shards: int) -> int:
     return math.ceil(table.rows / shards)
 
 
-def shard_of(table: StoredTable, packed: Tensor, shard: int, shards: int, width: int) -> Tensor:
-    """One shard's rows, each padded to ``width`` bytes. The last shards are filled up with empty rows."""
-    block = block_rows(table, shards)
-    rows = packed[shard * block : (shard + 1) * block]
-    if rows.shape == (block, width):
-        return rows
-    return F.pad(rows, (0, width - rows.shape[1], 0, block - len(rows)))
+def write_shard(packed: Tensor, shard: int, block: Tensor) -> None:
+    """Fill ``block`` with one shard's rows, padded to its width. The last shards are filled up with empty rows."""
+    rows = packed[shard * len(block) : (shard + 1) * len(block)]
+    progress.copy(block[: len(rows), : rows.shape[1]], rows)
+    block[len(rows) :], block[:, rows.shape[1] :] = 0, 0

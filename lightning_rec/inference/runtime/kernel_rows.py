@@ -10,7 +10,15 @@ from fbgemm_gpu.split_table_batched_embeddings_ops_common import EmbeddingLocati
 from torch import Tensor
 
 from lightning_rec.inference.format.errors import ExportError
-from lightning_rec.inference.format.tables import BITS, StoredTable, block_rows, row_bytes, shard_of
+from lightning_rec.inference.format.tables import (
+    BITS,
+    Allocate,
+    StoredTable,
+    block_rows,
+    in_memory,
+    row_bytes,
+    write_shard,
+)
 
 # FBGEMM compiles its CUDA kernel for rows of up to these sizes, scale and bias included.
 _CUDA_ROW_BYTES = {"fp32": 8192, "fp16": 8192, "int8": 4096, "int4": 2048}
@@ -20,12 +28,17 @@ class KernelRows:
     """The rows of all tables, laid out for the kernel on each shard's device."""
 
     def __init__(
-        self, tables: Sequence[StoredTable], read: Callable[[int], Tensor], shards: int, devices: Sequence[torch.device]
+        self,
+        tables: Sequence[StoredTable],
+        read: Callable[[int], Tensor],
+        shards: int,
+        devices: Sequence[torch.device],
+        allocate: Allocate = in_memory,
     ) -> None:
         self.tables = tables
         self.devices = [devices[shard % len(devices)] for shard in range(shards)]
         self.on_cpu = devices[0].type == "cpu"
-        self._read = read
+        self._read, self._allocate = read, allocate
         self._buffers: dict[tuple[tuple[int, int], ...], list[Tensor]] = {}
         for table in [] if self.on_cpu else tables:
             widest = (_CUDA_ROW_BYTES[table.dtype] - row_bytes(0, table.dtype)) * 8 // BITS[table.dtype] // 8 * 8
@@ -95,10 +108,17 @@ class KernelRows:
 
     def _lay_out(self, order: tuple[tuple[int, int], ...]) -> list[Tensor]:
         sizes = [self._shard_bytes(*table) for table in order]
-        buffers = [torch.empty(sum(sizes), dtype=torch.uint8, device=device) for device in self.devices]
+        buffers = [
+            self._allocate([sum(sizes)], torch.uint8)
+            if self.on_cpu
+            else torch.empty(sum(sizes), dtype=torch.uint8, device=device)
+            for device in self.devices
+        ]
         for (table, width), start in zip(order, accumulate(sizes, initial=0), strict=False):
-            packed = self._read(table)
+            packed, shape = (
+                self._read(table),
+                (block_rows(self.tables[table], len(buffers)), self._row_bytes(table, width)),
+            )
             for shard, buffer in enumerate(buffers):
-                rows = shard_of(self.tables[table], packed, shard, len(buffers), self._row_bytes(table, width))
-                buffer[start : start + rows.numel()] = rows.flatten()
+                write_shard(packed, shard, buffer[start : start + shape[0] * shape[1]].view(shape))
         return buffers

@@ -14,6 +14,7 @@ from lightning_rec.inference.format.conditions import Place, holds, place_text, 
 from lightning_rec.inference.format.errors import SizeError
 from lightning_rec.inference.format.manifest import Case, Output
 from lightning_rec.inference.format.structure import result_builder
+from lightning_rec.inference.format.tables import Allocate, in_memory
 from lightning_rec.inference.runtime.builder import GraphBuilder
 from lightning_rec.inference.runtime.expansion import Expansion
 from lightning_rec.inference.runtime.kernel_rows import KernelRows
@@ -44,10 +45,16 @@ class ApartError(Exception):
 
 
 class LoadedExport:
-    def __init__(self, contents: ExportContents, devices: Sequence[torch.device], limit: Load | None = None) -> None:
+    def __init__(
+        self,
+        contents: ExportContents,
+        devices: Sequence[torch.device],
+        limit: Load | None = None,
+        allocate: Allocate = in_memory,
+    ) -> None:
         """``limit`` bounds the ids and bytes of a call that several requests share."""
         manifest = contents.manifest
-        rows = KernelRows(manifest.tables, contents.read_table, manifest.shards, devices)
+        rows = KernelRows(manifest.tables, contents.read_table, manifest.shards, devices, allocate)
         constants = {name: tensor.to(devices[0]) for name, tensor in contents.constants.items()}
         self.graphs: list[fx.GraphModule] = []
         self._inputs: list[list[str]] = []

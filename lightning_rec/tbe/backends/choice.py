@@ -50,11 +50,18 @@ def prefers_fbgemm(use_experimental_tbe: bool | None) -> bool:
 
 
 def choose_kernel(
-    use_experimental_tbe: bool | None, device: torch.device, dtype: torch.dtype, width: int, steps: Sequence[Step]
+    use_experimental_tbe: bool | None,
+    device: torch.device,
+    dtype: torch.dtype,
+    width: int,
+    steps: Sequence[Step],
+    on_device: bool = True,
 ) -> Choice:
     """Pick a table's kernel. ``steps`` has a step of each optimizer that will update the table."""
     if not prefers_fbgemm(use_experimental_tbe):
         return Choice()
+    if not on_device:
+        return Choice(reason="FBGEMM: keeps its tables in memory of its own")
     require_matched_set()
     from lightning_rec.tbe.backends import fbgemm
 

@@ -18,7 +18,6 @@ from lightning_rec.tbe import scalars as step_scalars
 from lightning_rec.tbe.backends.early_sort import EarlySort
 from lightning_rec.tbe.faults import FaultMonitor
 from lightning_rec.tbe.spec import Gradient, Lookup, Rule, Step, Table
-from lightning_rec.tbe.storage import allocate
 
 Updates = Sequence[tuple[Gradient, Step]]
 
@@ -40,7 +39,8 @@ class NativeKernel:
         self.early_sort = EarlySort(device, self.launcher) if devices.runs_ahead(device) else None
 
     def allocate(self, table: Table, present: Tensor | None = None) -> Tensor:
-        return allocate(table.weight.shape, table.weight.dtype, self.device) if present is None else present
+        shape, dtype = table.weight.shape, table.weight.dtype
+        return table.storage.allocate(shape, dtype, self.device) if present is None else present
 
     def state(self, table: Table, rule: Rule) -> Sequence[Tensor]:
         return ()
@@ -52,9 +52,8 @@ class NativeKernel:
         layout = lookup.layout
         tables = tables_of(fingerprint([table.weight for table in layout.tables]))
         inputs = Inputs(lookup.ids, lookup.offsets, lookup.weights)
-        output: Tensor = self.launcher.forward(
-            tables, layout.sources, inputs, self.faults.status, layout.number, lookup.count
-        )
+        arguments = tables, layout.sources, inputs, self.faults.status, layout.number, lookup.count
+        output: Tensor = self.launcher.forward(*arguments, *([layout.pinned] if layout.pinned else []))
         self.faults.watch(layout)
         if training and self.early_sort is not None:
             self.early_sort.start(lookup, tables)

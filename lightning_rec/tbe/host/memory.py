@@ -17,8 +17,8 @@ _HUGE_PAGE = 2 << 20
 _SMALLEST_REUSED = 128 << 10
 _BLOCKS_KEPT = 8
 
-_madvise = ctypes.CDLL(None).madvise
-_madvise.argtypes = (ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int)
+madvise = ctypes.CDLL(None).madvise
+madvise.argtypes = (ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int)
 
 _Block = NDArray[np.float32]
 _blocks: deque[tuple[_Block, weakref.ref[_Block]]] = deque(maxlen=_BLOCKS_KEPT)
@@ -32,8 +32,8 @@ def empty(shape: Sequence[int], dtype: torch.dtype) -> Tensor:
     end = (tensor.data_ptr() + tensor.nbytes) // _HUGE_PAGE * _HUGE_PAGE
     if start < end:
         # The allocator may hand back memory that is on small pages already, and would stay there.
-        _madvise(start, end - start, mmap.MADV_DONTNEED)
-        _madvise(start, end - start, mmap.MADV_HUGEPAGE)
+        madvise(start, end - start, mmap.MADV_DONTNEED)
+        madvise(start, end - start, mmap.MADV_HUGEPAGE)
     return tensor
 
 

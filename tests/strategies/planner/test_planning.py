@@ -10,7 +10,9 @@ from functools import partial
 import pytest
 import torch
 
+from lightning_rec._common.progress import format_bytes
 from lightning_rec.strategies import RecShardedStrategy
+from lightning_rec.strategies.planner import memory as memory_module
 from lightning_rec.strategies.planner import planner as planning
 from tests.strategies.tables.large import META, Large
 from tests.support import ranks
@@ -101,11 +103,11 @@ def test_a_module_that_updates_itself_is_refused():
 
 @pytest.mark.parametrize("world", [1, 2])
 def test_a_table_twice_the_hosts_memory_is_refused_on_every_rank_before_allocation(world):
-    memory = planning.memory_of(torch.device("cpu"))
+    memory = memory_module.memory_of(torch.device("cpu"))
 
     def job():
         model = Large(2 * memory // 32, lambda model: torch.optim.SGD(model.parameters(), lr=0.1))
-        needed, present = planning.format_bytes(2 * memory), planning.format_bytes(memory)
+        needed, present = format_bytes(2 * memory), format_bytes(memory)
         sizes = f"need {needed} on the host of rank 0, which has {present}"
         with pytest.raises(MemoryError, match=f"{sizes}.*largest there is 'weighted'"):
             make_trainer(world).fit(model, make_batches(0))
@@ -115,7 +117,9 @@ def test_a_table_twice_the_hosts_memory_is_refused_on_every_rank_before_allocati
 
 
 def test_a_table_with_no_fused_form_that_does_not_fit_is_refused_with_that_cause():
-    model = Large(planning.memory_of(torch.device("cpu")) // 64, lambda model: torch.optim.Adadelta(model.parameters()))
+    model = Large(
+        memory_module.memory_of(torch.device("cpu")) // 64, lambda model: torch.optim.Adadelta(model.parameters())
+    )
     with pytest.raises(MemoryError, match=r"not fused \(Adadelta has no fused form\)"):
         make_trainer().fit(model, make_batches(0))
 
@@ -123,7 +127,7 @@ def test_a_table_with_no_fused_form_that_does_not_fit_is_refused_with_that_cause
 def test_a_table_that_fits_no_single_node_is_split():
     def job():
         with pytest.MonkeyPatch.context() as patch:
-            patch.setattr(planning, "memory_of", lambda device: 50 << 20)
+            patch.setattr(memory_module, "memory_of", lambda device: 50 << 20)
             model = Large(1_000_000)  # 61 MiB with Adagrad's state
             make_trainer(2, nodes=2).fit(model, make_batches(0, steps=1))
         return model.weighted.embedding_bags["weighted"].weight.local.numel()
