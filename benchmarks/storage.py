@@ -2,11 +2,10 @@
 
 python benchmarks/storage.py [--folder /fast/disk] [--parts warm cold capped]
 
-Every batch is new, with Zipf ids. The folder needs 25 GiB.
+Every batch is new, with Zipf ids. The folder needs 25 GiB, and the machine 24 GiB of memory.
 """
 
 import argparse
-import ctypes
 import multiprocessing
 import resource
 import tempfile
@@ -26,28 +25,41 @@ from lightning_rec.inference import export
 from lightning_rec.strategies import RecShardedStrategy
 from lightning_rec.tbe import host, read_ahead
 
-WORKLOADS = {"one-hot": Workload(8, 1_000_000, 32, 2048, 1), "multi-hot": Workload(4, 1_000_000, 64, 2048, 20)}
+WORKLOADS = {
+    "one-hot": Workload(8, 500_000, 32, 2048, 1),
+    "multi-hot": Workload(4, 500_000, 64, 2048, 20),
+    "large": Workload(4, 4_000_000, 64, 2048, 1),
+}
 ADAM = partial(torch.optim.Adam, lr=1e-3)
 CAP = 2 << 30
-COLD_STEPS = 20
-_MADV_PAGEOUT, _MS_SYNC = 21, 4
+COLD_STEPS, LATER_STEPS = 20, 200
+
+
+def tables_of(trainer: L.Trainer) -> list[torch.Tensor]:
+    state = [t for entry in trainer.optimizers[0].state.values() for t in entry.values()]
+    return [t.detach() for t in (*trainer.lightning_module.parameters(), *state) if t.nbytes > 1 << 20]
+
+
+class Warm(Clock):
+    """Brings every page of the tables into the cache first."""
+
+    def on_train_start(self, trainer: L.Trainer, model: L.LightningModule) -> None:
+        for tensor in tables_of(trainer):
+            tensor.add_(0)
 
 
 def train(name: str, steps: int, clock: Any = None, optimizer: Any = None, **strategy: Any) -> None:
-    batches = Repeated(WORKLOADS[name].batches(steps), steps)
-    fit(
-        Trained(WORKLOADS[name].model("meta"), optimizer),
-        batches,
-        RecShardedStrategy(**strategy),
-        clock or Clock("cpu"),
-    )
+    module, batches = Trained(WORKLOADS[name].model("meta"), optimizer), Repeated(WORKLOADS[name].batches(steps), steps)
+    fit(module, batches, RecShardedStrategy(**strategy), clock or Warm("cpu"))
 
 
 def warm(disk: dict[str, Any], turns: int) -> None:
     rows, steps = [], steps_for(turns, "cpu")
-    adam = {"optimizer": ADAM}
-    cases = [*((name, "Adagrad", {}) for name in WORKLOADS), ("one-hot", "Adam", adam)]
-    for name, optimizer, options in [*cases, ("one-hot", "Adam, lazy", {**adam, "lazy_updates": True})]:
+    adam = [
+        ("one-hot", "Adam", {"optimizer": ADAM}),
+        ("one-hot", "Adam, lazy", {"optimizer": ADAM, "lazy_updates": True}),
+    ]
+    for name, optimizer, options in [*adam, *((name, "Adagrad", {}) for name in ("one-hot", "multi-hot"))]:
         run = partial(train, name, steps, **options)
         times, _ = in_turn({"memory": run, "disk": partial(run, **disk)}, "cpu")
         in_memory, on_disk = times["memory"]["step"], times["disk"]["step"]
@@ -59,24 +71,22 @@ class Cold(Clock):
     """Has the system write out and drop every page of the tables, and times the steps that follow."""
 
     def on_train_start(self, trainer: L.Trainer, model: L.LightningModule) -> None:
-        state = [t for entry in trainer.optimizers[0].state.values() for t in entry.values()]
-        for tensor in (t for t in (*model.parameters(), *state) if t.nbytes > 1 << 20):
-            ctypes.CDLL(None).msync(ctypes.c_void_p(tensor.data_ptr()), ctypes.c_size_t(tensor.nbytes), _MS_SYNC)
-            host.madvise(tensor.data_ptr(), tensor.nbytes, _MADV_PAGEOUT)
+        for tensor in tables_of(trainer):
+            host.page_out(tensor.data_ptr(), tensor.nbytes)
         self.marks, self.blocks = [time.perf_counter()], resource.getrusage(resource.RUSAGE_SELF).ru_inblock
 
     def tick(self) -> None:
         self.marks.append(time.perf_counter())
 
 
-def cold_run(name: str, asks: bool, disk: dict[str, Any]) -> list[float]:
+def cold_run(place: str, asks: bool, disk: dict[str, Any]) -> list[float]:
     quiet()
     if not asks:
         read_ahead.ReadAhead._is_cold = lambda self: False
-    train(name, COLD_STEPS, clock := Cold("cpu"), **disk)
+    train("large", COLD_STEPS + LATER_STEPS, clock := Cold("cpu"), **(disk if place == "disk" else {}))
     read = (resource.getrusage(resource.RUSAGE_SELF).ru_inblock - clock.blocks) / 2**11
-    start, first, *_, last = clock.marks
-    return [1e3 * (first - start), 1e3 * (last - first) / (COLD_STEPS - 1), read]
+    start, warmer, end = (1e3 * clock.marks[step] for step in (0, COLD_STEPS, -1))
+    return [(warmer - start) / COLD_STEPS, (end - warmer) / LATER_STEPS, read]
 
 
 class OneTable(L.LightningModule):
@@ -125,9 +135,9 @@ def main() -> None:
         if "warm" in options.parts:
             warm(disk, options.turns)
         if "cold" in options.parts:
-            cases = [(name, asks) for name in WORKLOADS for asks in (True, False)]
+            cases = [("memory", False), ("disk", True), ("disk", False)]
             rows = [[*case, *pool.submit(cold_run, *case, disk).result()] for case in cases]
-            headers = "Cold", "Reads ahead", "First step, ms", f"Next {COLD_STEPS - 1}, ms each", "MiB read"
+            headers = "Cold", "Reads ahead", f"First {COLD_STEPS} steps, ms", f"Next {LATER_STEPS}, ms", "MiB read"
             print(tabulate(rows, headers, "github", floatfmt=".0f"), "\n")
         if "capped" in options.parts:
             print(tabulate(pool.submit(capped, disk).result(), ["8 GiB under 2", "s"], "github", floatfmt=".0f"))

@@ -19,6 +19,7 @@ class ReadAhead:
 
     def __init__(self, layout: Layout) -> None:
         self._tables = layout.readers
+        self._disks = [table.storage for table in layout.tables if isinstance(table.storage, Disk)]
         self._faults, self._left = _major_faults(), _PATIENCE
         self._asked: deque[Tensor] = deque(maxlen=2)
 
@@ -29,6 +30,8 @@ class ReadAhead:
             threading.Thread(target=self._ask, args=(ids, offsets, True), name="lightning_rec read-ahead").start()
 
     def now(self, ids: Tensor, offsets: Tensor, training: bool) -> None:
+        for disk in self._disks if training else ():
+            disk.before_scattered_writes()
         if not any(ids is asked for asked in self._asked) and self._is_cold():
             self._ask(ids, offsets, training)
 

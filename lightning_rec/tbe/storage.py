@@ -73,12 +73,16 @@ class Pinned(Storage):
 
 
 class Disk(Storage):
-    """Mapped files, whose hot pages the system caches. They have no names, so they go when the process does."""
+    """Mapped files, whose hot pages the system caches. They have no names, so they go when the process does.
+
+    Args:
+        sharers: How many processes on this host keep as much on disk as this one.
+    """
 
     name = "disk"
 
-    def __init__(self, folder: Path) -> None:
-        self.folder = folder.expanduser().absolute()
+    def __init__(self, folder: Path, sharers: int = 1) -> None:
+        self.folder, self._sharers, self.was_passed_over = folder.expanduser().absolute(), sharers, False
         self._reserved: dict[int, list[Tensor]] = defaultdict(list)
         self.matrices = WeakKeyDictionary[UntypedStorage, int]()
         """Those that are in use, each with the bytes of a row."""
@@ -99,6 +103,17 @@ class Disk(Storage):
 
     def reserve(self, size: int) -> None:
         self._reserved[size] += [self._map(size)] if size else []
+
+    def before_scattered_writes(self) -> None:
+        """A pass in order leaves the cache in large blocks, and changing one row has the system write a whole block.
+
+        That is harmless while all changes may wait in the cache. Past that, the rows must come back a page at a time.
+        """
+        if self.was_passed_over:
+            self.was_passed_over, files = False, _files()
+            if self._sharers * sum(memory.nbytes() for memory, _ in files) > _bytes_that_may_wait():
+                for memory in (memory for memory, owner in files if owner is self):
+                    host.page_out(memory.data_ptr(), memory.nbytes())
 
     def _own(self, tensor: Tensor) -> Tensor:
         _owners[tensor.untyped_storage()] = self
@@ -124,6 +139,15 @@ class Disk(Storage):
             ) from error
 
 
+def _files() -> list[tuple[UntypedStorage, Disk]]:
+    return [(memory, owner) for memory, owner in _owners.items() if isinstance(owner, Disk)]
+
+
+def _bytes_that_may_wait() -> int:
+    counters = dict(line.split() for line in Path("/proc/vmstat").read_text().splitlines())
+    return int(counters.get("nr_dirty_background_threshold", 0)) * mmap.PAGESIZE
+
+
 def storage_of(tensor: Tensor) -> Storage:
     return _owners.get(tensor.untyped_storage(), DEVICE) if tensor.layout == torch.strided else DEVICE
 
@@ -146,8 +170,9 @@ def in_order() -> Iterator[None]:
     """For going through whole tables. After many scattered reads, the system would fetch files a page at a time."""
 
     def advise(advice: int) -> None:
-        for memory in [memory for memory, owner in _owners.items() if isinstance(owner, Disk)]:
+        for memory, owner in _files():
             host.madvise(memory.data_ptr(), memory.nbytes(), advice)
+            owner.was_passed_over = True
 
     advise(mmap.MADV_SEQUENTIAL)
     try:

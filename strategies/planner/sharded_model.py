@@ -116,7 +116,7 @@ class ShardedModel:
         with ExitStack() as filled_at_the_end:
             for table in reversed(fused):
                 entry = self._plan[table]
-                storage = spilling.storage_for(entry, self._storage_dir or root_dir)
+                storage = spilling.storage_for(entry, self._storage_dir or root_dir, self.ranks.per_node)
                 placing = table.placing(entry.placement, self.ranks, self._seed, kernels.allocate, storage)
                 filled_at_the_end.enter_context(placing)
             self.dispatcher = Dispatcher(self.tables, kernels, Gradients(fused, self.ranks, kernels.native))

@@ -15,12 +15,12 @@ from lightning_rec.tbe.spec import Rule
 from lightning_rec.tbe.storage import DEVICE, Disk, Pinned, Storage, on_host, storage_of
 
 
-def storage_for(entry: PlanEntry, folder: str | Path) -> Storage:
+def storage_for(entry: PlanEntry, folder: str | Path, sharers: int) -> Storage:
     if entry.need.storage != "disk":
         return Pinned() if entry.need.storage == "host" else DEVICE
     if "://" in str(folder):
         raise ValueError(f"Tables on disk need a folder on this machine, and not {folder}. Give `storage_dir`.")
-    return Disk(Path(folder))
+    return Disk(Path(folder), sharers)
 
 
 def reserve_for_first_step(entry: PlanEntry) -> None:

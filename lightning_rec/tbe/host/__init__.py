@@ -10,9 +10,20 @@ import torch
 from torch import Tensor
 
 from lightning_rec._common.descriptors import STORED_TYPES, UNPOOLED, Inputs, Sources, Tables, columns_read
-from lightning_rec.tbe.host.memory import empty, madvise, output
+from lightning_rec.tbe.host.memory import empty, madvise, output, page_out
 
-__all__ = ["call", "empty", "forward", "instruction_set", "madvise", "output", "squared_norms", "sweep", "update"]
+__all__ = [
+    "call",
+    "empty",
+    "forward",
+    "instruction_set",
+    "madvise",
+    "output",
+    "page_out",
+    "squared_norms",
+    "sweep",
+    "update",
+]
 
 _CPU = torch.device("cpu")
 _BAD_OFFSETS, _OUT_OF_MEMORY, _TOO_MANY_IDS = 2, 3, 4

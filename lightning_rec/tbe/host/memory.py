@@ -19,6 +19,9 @@ _BLOCKS_KEPT = 8
 
 madvise = ctypes.CDLL(None).madvise
 madvise.argtypes = (ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int)
+_msync = ctypes.CDLL(None).msync
+_msync.argtypes = madvise.argtypes
+_MS_SYNC, _MADV_PAGEOUT = 4, 21
 
 _Block = NDArray[np.float32]
 _blocks: deque[tuple[_Block, weakref.ref[_Block]]] = deque(maxlen=_BLOCKS_KEPT)
@@ -35,6 +38,12 @@ def empty(shape: Sequence[int], dtype: torch.dtype) -> Tensor:
         madvise(start, end - start, mmap.MADV_DONTNEED)
         madvise(start, end - start, mmap.MADV_HUGEPAGE)
     return tensor
+
+
+def page_out(start: int, size: int) -> None:
+    """Write a mapped file's pages to the disk, and drop them from the cache."""
+    _msync(start, size, _MS_SYNC)
+    madvise(start, size, _MADV_PAGEOUT)
 
 
 def output(shape: tuple[int, ...]) -> Tensor:

@@ -26,7 +26,7 @@ from lightning_rec.strategies.planner import memory
 from lightning_rec.strategies.planner.memory import TableConstraints
 from lightning_rec.strategies.planner.planner import plan
 from lightning_rec.strategies.tables.table import ShardedTable
-from lightning_rec.tbe import read_ahead
+from lightning_rec.tbe import host, read_ahead, storage
 from lightning_rec.tbe.spec import Rule
 from tests.nn import dictionary
 from tests.support import ranks
@@ -228,6 +228,22 @@ def test_the_next_batchs_rows_are_asked_for_before_this_step_ends(world, shardin
 
     for asked in ranks.run(job, world=world):
         assert asked[asked.index("end of 1") - 1 :] == [2, "end of 1", 3, "end of 2", "end of 3"]
+
+
+@pytest.mark.parametrize(("may_wait", "dropped"), [(2**30, 0), (0, 4)])
+def test_large_tables_leave_the_cache_after_each_pass_in_order(may_wait, dropped, tmp_path, monkeypatch):
+    class Saving(OneTable):
+        def on_train_batch_end(self, outputs, batch, batch_idx):
+            if batch_idx == 1:
+                self.trainer.save_checkpoint(tmp_path / "saved.ckpt")
+
+    calls, page_out, models = [], host.page_out, [Saving(999), Saving(999)]
+    monkeypatch.setattr(storage, "_bytes_that_may_wait", lambda: may_wait)
+    monkeypatch.setattr(host, "page_out", lambda *span: (calls.append(span), page_out(*span)))
+    for model, place in zip(models, ("disk", "device"), strict=True):
+        make_trainer(strategy=stored(place, tmp_path)).fit(model, ids(999, steps=5))
+    assert len(calls) == dropped
+    assert_same(*map(weights, models), tolerance=0)
 
 
 def test_long_passes_show_progress_and_the_plan_names_the_storage(tmp_path, monkeypatch, caplog):
