@@ -11,6 +11,7 @@ from lightning.pytorch import LightningModule, Trainer
 from lightning.pytorch.strategies import DDPStrategy
 from lightning.pytorch.trainer.states import TrainerFn
 from lightning.pytorch.utilities import rank_zero_info
+from lightning.pytorch.utilities.exceptions import MisconfigurationException
 from lightning.pytorch.utilities.types import STEP_OUTPUT
 from torch import Tensor
 from torch.nn.parallel import DistributedDataParallel
@@ -24,7 +25,7 @@ from lightning_rec._common.sharded import SpreadTensor
 from lightning_rec._compat import lightning as _lightning
 from lightning_rec._compat import namespaces
 from lightning_rec._compat.torchrec import is_a
-from lightning_rec.optim.split import declare_non_fused
+from lightning_rec.optim.split import declare_non_fused, parts_of, reconnect_wrappers
 from lightning_rec.strategies.checkpoints.checkpointer import Checkpointer
 from lightning_rec.strategies.failures.restarts import fresh_store
 from lightning_rec.strategies.failures.watchdog import Watchdog
@@ -64,6 +65,8 @@ class RecShardedStrategy(DDPStrategy):
         storage: ``{table name: "host" or "disk"}``, for tables that are larger than the device's memory. ``"device"``
             keeps the planner from moving a table to the host. Names may hold wildcards.
         storage_dir: The folder for the scratch files of tables on disk. By default the Trainer's ``default_root_dir``.
+        torchrec_names: For a ``ckpt_path`` that TorchRec saved: ``{part of a name there: the same part here}``, where
+            the names differ by more than a prefix.
         kwargs: For :class:`~lightning.pytorch.strategies.DDPStrategy`, such as ``find_unused_parameters``.
     """
 
@@ -85,6 +88,7 @@ class RecShardedStrategy(DDPStrategy):
         ids_per_bag: dict[str, float] | None = None,
         storage: dict[str, str] | None = None,
         storage_dir: str | Path | None = None,
+        torchrec_names: dict[str, str] | None = None,
         **kwargs: Any,
     ) -> None:
         if kwargs.get("start_method", "popen") != "popen":
@@ -111,7 +115,7 @@ class RecShardedStrategy(DDPStrategy):
         self._sharded: ShardedModel | None = None
         self._shown_plan: str | None = None
         self._watchdog = Watchdog()
-        self._checkpointer = Checkpointer(self, self._watchdog)
+        self._checkpointer = Checkpointer(self, self._watchdog, torchrec_names or {})
 
     @property
     def accelerator(self) -> Any:
@@ -132,6 +136,11 @@ class RecShardedStrategy(DDPStrategy):
     def _configure_launcher(self) -> None:
         if self.num_processes * self.num_nodes > 1:
             super()._configure_launcher()
+            if _lightning.in_notebook() and self.launcher and not self.launcher.is_interactive_compatible:
+                raise MisconfigurationException(
+                    "rec_sharded cannot start several ranks in a notebook or an interactive session. Use devices=1 "
+                    "there, or run a script. Lightning's notebook strategy would not shard any table."
+                )
 
     @override
     def setup_environment(self) -> None:
@@ -197,6 +206,7 @@ class RecShardedStrategy(DDPStrategy):
         with declare_non_fused(self._sharded.non_fused_parameters()), self._sharded.making_optimizers():
             super().setup_optimizers(trainer)
         self.optimizers = with_in_backward_optimizers(self._module, self.optimizers)
+        reconnect_wrappers(self.optimizers)
 
     @override
     def batch_to_device(self, batch: Any, device: torch.device | None = None, dataloader_idx: int = 0) -> Any:
@@ -392,7 +402,7 @@ class RecShardedStrategy(DDPStrategy):
         if sharded is not None:
             sharded.release(self.optimizers)
         # After a refusal, tables may still be on meta, and so may the state that Adagrad made for them.
-        for optimizer in self.optimizers:
+        for optimizer in parts_of(self.optimizers):
             for parameter in [p for p in optimizer.state if p.is_meta]:
                 del optimizer.state[parameter]
         # The error from moving those would bury the cause.

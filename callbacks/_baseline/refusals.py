@@ -6,7 +6,8 @@ from lightning.pytorch import LightningModule, Trainer
 from torch import Tensor, nn
 from torch.optim import LBFGS, Optimizer
 
-from lightning_rec.optim.split import parts_of
+from lightning_rec.optim.split import layers_of
+from lightning_rec.optim.wrappers import is_wrapper
 from lightning_rec.strategies.lookup.modules import attachment_of
 
 
@@ -38,8 +39,8 @@ def refuse_unfit_optimizers(trainer: Trainer) -> None:
             "BaselineComparison cannot follow `apply_optimizer_in_backward` under this strategy. Use "
             "'rec_sharded', or give those parameters to the optimizer in configure_optimizers()."
         )
-    for optimizer in parts_of(trainer.optimizers):
-        wraps = any(isinstance(value, Optimizer) for value in vars(optimizer).values())
+    for optimizer in layers_of(trainer.optimizers):
+        wraps = is_wrapper(optimizer) or any(isinstance(value, Optimizer) for value in vars(optimizer).values())
         if wraps or isinstance(optimizer, LBFGS):
             cause = "wraps another optimizer" if wraps else "evaluates the loss many times a step"
             raise ValueError(

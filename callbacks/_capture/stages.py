@@ -27,6 +27,8 @@ from lightning_rec.callbacks._capture.python_state import PythonState
 from lightning_rec.callbacks._capture.recording import Recording, Run
 from lightning_rec.callbacks._capture.trial import Trial, noting
 from lightning_rec.callbacks._patching import replaced
+from lightning_rec.optim.split import parts_of
+from lightning_rec.optim.wrappers import is_wrapper
 from lightning_rec.strategies import RecShardedStrategy
 from lightning_rec.strategies.fused_optim.updates import PreparedStep
 
@@ -194,7 +196,11 @@ class Stages:
             trainer.current_epoch if "current_epoch" in self._probe.users_names else None,
             list(map(id, (*optimizers, *vars(trainer)["callbacks"]))),
             [list(map(id, group["params"])) for optimizer in optimizers for group in optimizer.param_groups],
-            [(len(o._optimizer_step_pre_hooks), len(o._optimizer_step_post_hooks)) for o in optimizers],
+            [
+                (len(o._optimizer_step_pre_hooks), len(o._optimizer_step_post_hooks))
+                for o in (*optimizers, *parts_of(optimizers))
+                if not is_wrapper(o)
+            ],
         )
 
     def _changeable(self) -> dict[str, Tensor]:

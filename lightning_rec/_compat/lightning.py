@@ -9,7 +9,12 @@ from lightning.fabric.utilities.optimizer import _optimizers_to_device
 from lightning.pytorch import LightningModule, Trainer
 from lightning.pytorch.overrides.distributed import _sync_module_states
 from lightning.pytorch.strategies import DDPStrategy
+from lightning.pytorch.trainer.connectors import accelerator_connector
 from torch.distributed.algorithms.ddp_comm_hooks.post_localSGD_hook import PostLocalSGDState
+
+
+def in_notebook() -> bool:
+    return bool(accelerator_connector._IS_INTERACTIVE)
 
 
 def uploads_checkpoints(logger: object) -> bool:

@@ -14,7 +14,8 @@ SUBCOMMANDS = {
     "test": ("lightning_rec.cli.training", "Measure a checkpoint on every row of a file."),
     "predict": ("lightning_rec.cli.predict", "Write a score for every row of a file, from a checkpoint."),
     "export": ("lightning_rec.cli.export", "Write a checkpoint's model as one file for serving."),
-    "consolidate": ("lightning_rec.cli.consolidate", "Make one ordinary file of a sharded checkpoint."),
+    "consolidate": ("lightning_rec.cli.convert", "Make one ordinary file of a sharded checkpoint."),
+    "to-torchrec": ("lightning_rec.cli.convert", "Write a checkpoint as the folder that a TorchRec job loads."),
     "doctor": ("lightning_rec.cli.doctor", "Show versions, devices and kernels, and how to mend a mismatch."),
 }
 
@@ -46,7 +47,7 @@ def main() -> None:
     if subcommand == "doctor":
         import_module(module).main()
         return
-    if subcommand != "consolidate":
+    if not module.endswith("convert"):
         _load_torchrec()
 
     from lightning_rec.data import DataError

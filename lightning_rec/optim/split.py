@@ -9,6 +9,7 @@ import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
+from lightning_rec.optim import wrappers
 from lightning_rec.optim.row_wise_adagrad import widen_sums
 
 OptimizerFactory = Callable[[Iterable[nn.Parameter]], Optimizer]
@@ -32,7 +33,7 @@ class JoinedOptimizer(Optimizer):
     def __init__(self, parts: Sequence[Optimizer]) -> None:
         self.parts: list[Optimizer] = []
         super().__init__([{"params": []}], {})
-        self.parts = list(parts)
+        self.parts, parts = list(parts), list(parts_of(parts))
         self.param_groups = [group for part in parts for group in part.param_groups]
         # Schedulers read `defaults` to learn what they may set, such as momentum, in every group.
         self.defaults = {
@@ -44,12 +45,17 @@ class JoinedOptimizer(Optimizer):
 
     def _share(self) -> None:
         remaining = iter(self.param_groups)
-        for part in self.parts:
+        for part in parts_of(self.parts):
             groups = [next(remaining) for _ in part.param_groups]
             # An optimizer looks its state over when it is given it, and would trip on that of another class.
             own = {p: self.state[p] for group in groups for p in group["params"] if p in self.state}
             part.__setstate__({"state": own, "param_groups": groups})
             part.state = self.state
+        for layer in layers_of(self.parts):
+            if isinstance(layer, JoinedOptimizer):
+                layer.state, layer.param_groups = self.state, [g for part in layer.parts for g in part.param_groups]
+            elif wrappers.is_wrapper(layer):
+                wrappers.reconnect(layer)
 
     def __getstate__(self) -> dict[str, Any]:
         return {**super().__getstate__(), "parts": self.parts}
@@ -134,10 +140,21 @@ def _build(name: str, factory: OptimizerFactory | None, parameters: list[nn.Para
     return optimizer
 
 
-def parts_of(optimizers: Iterable[Optimizer]) -> Iterator[Optimizer]:
-    """The optimizers that do the updating, with every joined one opened up."""
+def layers_of(optimizers: Iterable[Optimizer]) -> Iterator[Optimizer]:
+    """These optimizers and all that they join or wrap, each after those inside it."""
     for optimizer in optimizers:
         if isinstance(optimizer, JoinedOptimizer):
-            yield from parts_of(optimizer.parts)
-        else:
-            yield optimizer
+            yield from layers_of(optimizer.parts)
+        elif wrappers.is_wrapper(optimizer):
+            yield from layers_of(wrappers.inside(optimizer))
+        yield optimizer
+
+
+def parts_of(optimizers: Iterable[Optimizer]) -> Iterator[Optimizer]:
+    """The optimizers that do the updating, with every joined one and every wrapper of TorchRec's opened up."""
+    return (o for o in layers_of(optimizers) if not (isinstance(o, JoinedOptimizer) or wrappers.is_wrapper(o)))
+
+
+def reconnect_wrappers(optimizers: Iterable[Optimizer]) -> None:
+    for wrapper in filter(wrappers.is_wrapper, layers_of(optimizers)):
+        wrappers.reconnect(wrapper)

@@ -1,6 +1,7 @@
 """Reads the tensors in an archive of ``torch.save`` a block at a time, without loading or mapping it."""
 
 import io
+import zipfile
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -54,6 +55,15 @@ class Archive(io.RawIOBase):
             content = bytearray(self._read(start + int(part.storage_offset()) * size, length))
             into.copy_(torch.frombuffer(content, dtype=part.dtype).as_strided(part.shape, part.stride()))
             progress.advance(into.nbytes)
+
+
+def verify_records(archive: zipfile.ZipFile, share: slice = slice(None)) -> None:
+    """torch writes a checksum for each record, and never reads it. zipfile does, at the record's end."""
+    for record in archive.infolist()[share]:
+        # The checksum is 0 where `torch.serialization.set_crc32_options` turned it off.
+        with archive.open(record) as stream:
+            while record.CRC and (piece := stream.read(2**20)):
+                progress.advance(len(piece))
 
 
 def block_of(tensor: Tensor, offsets: Sequence[int], lengths: Sequence[int]) -> Tensor:

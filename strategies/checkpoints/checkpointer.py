@@ -15,6 +15,7 @@ from torch.optim import Optimizer
 from lightning_rec._common import progress
 from lightning_rec._compat import lightning as _lightning
 from lightning_rec.optim.split import parts_of
+from lightning_rec.optim.wrappers import is_wrapper
 from lightning_rec.strategies.checkpoints import loading, optimizers, saving
 from lightning_rec.strategies.checkpoints.location import Location
 from lightning_rec.strategies.checkpoints.manifest import (
@@ -26,6 +27,9 @@ from lightning_rec.strategies.checkpoints.manifest import (
     is_sharded,
     require_known_format,
 )
+from lightning_rec.strategies.checkpoints.torchrec import keyed
+from lightning_rec.strategies.checkpoints.torchrec.folder import is_foreign
+from lightning_rec.strategies.checkpoints.torchrec.importing import Import
 from lightning_rec.strategies.failures.watchdog import Watchdog
 from lightning_rec.strategies.fused_optim.updates import steps_taken, uses
 from lightning_rec.strategies.planner.sharded_model import ShardedModel
@@ -41,8 +45,9 @@ class Checkpointer:
     and only the copying of the weights waits for the end of ``setup``.
     """
 
-    def __init__(self, strategy: DDPStrategy, watchdog: Watchdog) -> None:
-        self._strategy, self._watchdog = strategy, watchdog
+    def __init__(self, strategy: DDPStrategy, watchdog: Watchdog, torchrec_names: Mapping[str, str]) -> None:
+        self._strategy, self._watchdog, self._torchrec_names = strategy, watchdog, torchrec_names
+        self._import: Import | None = None
         self.sharded: ShardedModel | None = None
         self._before_setup = False
         self._waiting_weights: tuple[Mapping[str, Any], bool] | None = None
@@ -72,7 +77,7 @@ class Checkpointer:
         if self._watchdog.ranks.size > 1 and self._module.trainer.state.fn == "fit":
             assert self.sharded is not None
             for optimizer in {*self._strategy.optimizers, *parts_of(self._strategy.optimizers)}:
-                optimizers.shard_state_dict(optimizer, self.sharded.tables)
+                (keyed if is_wrapper(optimizer) else optimizers).shard_state_dict(optimizer, self.sharded.tables)
             # Better now than after the first epoch.
             for folder in self._callback_folders():
                 self._require_shared(folder)
@@ -94,7 +99,7 @@ class Checkpointer:
 
     def describe_state(self, state: dict[str, Any], optimizer: Optimizer) -> dict[str, Any]:
         tables = self.sharded.tables if self.sharded else []
-        return optimizers.describe_state(state, optimizer, tables)
+        return state if is_wrapper(optimizer) else optimizers.describe_state(state, optimizer, tables)
 
     def save(self, checkpoint: dict[str, Any], filepath: str | Path, storage_options: Any | None) -> None:
         ours: dict[str, Any] = {
@@ -103,6 +108,8 @@ class Checkpointer:
         }
         if "optimizer_states" in checkpoint:
             ours["parameter_names"] = [optimizers.parameter_names(o, self._module) for o in self._strategy.optimizers]
+            if any(kept := [keyed.record(optimizer, self._module) for optimizer in self._strategy.optimizers]):
+                ours["wrappers"] = kept
         checkpoint = {**checkpoint, KEY: ours}
         path, is_first, self._has_saved = Location.of(filepath), not self._has_saved, True
         if self._watchdog.ranks.size == 1:
@@ -177,6 +184,10 @@ class Checkpointer:
 
     def load(self, checkpoint_path: str | Path, weights_only: bool | None) -> dict[str, Any]:
         self._opened, path = str(checkpoint_path), Location.of(checkpoint_path)
+        self._import = None
+        if self._plain_io and is_foreign(path):
+            self._import = Import(path, self._module, self._watchdog.ranks, self._torchrec_names)
+            return self._import.checkpoint()
         if self._plain_io or is_sharded(loading.whole_of(path)):
             checkpoint = loading.load(path, self._watchdog.ranks, weights_only)
         else:
@@ -236,17 +247,29 @@ class Checkpointer:
 
     def load_optimizers(self, checkpoint: Mapping[str, Any]) -> None:
         assert self.sharded is not None
-        saved_names = dict(enumerate(checkpoint.get(KEY, {}).get("parameter_names", [])))
-        for index, (optimizer, saved) in enumerate(
-            zip(self._strategy.optimizers, checkpoint["optimizer_states"], strict=False)
-        ):
-            names = optimizers.parameter_names(optimizer, self._module)
-            try:
-                with progress.showing("Loading the optimizer"), in_order():
-                    optimizers.load_state(optimizer, saved, saved_names.get(index), names, self.sharded)
-            except ValueError as error:
-                raise ValueError(f"The optimizer in the checkpoint {self._opened} does not fit: {error}.") from error
+        try:
+            with progress.showing("Loading the optimizer"), in_order():
+                if self._import is not None:
+                    self._import.load_optimizers(self._strategy.optimizers, self.sharded)
+                for index, pair in enumerate(
+                    zip(self._strategy.optimizers, checkpoint["optimizer_states"], strict=False)
+                ):
+                    self._load_optimizer(*pair, index, checkpoint.get(KEY, {}))
+        except ValueError as error:
+            raise ValueError(f"The optimizer in the checkpoint {self._opened} does not fit: {error}.") from error
         _lightning.move_state_to_device(self._strategy.optimizers, self._strategy.root_device)
+
+    def _load_optimizer(
+        self, optimizer: Optimizer, saved: Mapping[str, Any], index: int, ours: Mapping[str, Any]
+    ) -> None:
+        assert self.sharded is not None
+        kept, saved_names = (dict(enumerate(ours.get(key, []))).get(index) for key in ("wrappers", "parameter_names"))
+        if is_wrapper(optimizer):
+            keyed.load(optimizer, saved, kept or {}, self.sharded)
+            return
+        names = optimizers.parameter_names(optimizer, self._module)
+        optimizers.load_state(optimizer, saved, saved_names, names, self.sharded)
+        keyed.load_warmups(optimizer, (kept or {}).get("warmups", []))
 
 
 def _as_yaml_has_it(value: Any) -> Any:

@@ -20,7 +20,7 @@ from torch import Tensor
 from lightning_rec._common import progress
 from lightning_rec._common.ranks import Ranks
 from lightning_rec.strategies.checkpoints import atomic, shards
-from lightning_rec.strategies.checkpoints.archives import Archive
+from lightning_rec.strategies.checkpoints.archives import Archive, verify_records
 from lightning_rec.strategies.checkpoints.location import Location
 from lightning_rec.strategies.checkpoints.manifest import (
     BUFFER_BYTES,
@@ -84,15 +84,10 @@ class File:
             raise ReplacedError(f"The checkpoint {location} was replaced while it was being loaded.")
 
     def verify(self, share: slice) -> None:
-        """torch writes a checksum for each record of its archive, and never reads it."""
         try:
             with zipfile.ZipFile(self._held) as archive:
                 self.identity = zlib.crc32(str([record.CRC for record in archive.infolist()]).encode())
-                for record in archive.infolist()[share]:
-                    # The checksum is 0 where `torch.serialization.set_crc32_options` turned it off.
-                    with archive.open(record) as stream:
-                        while record.CRC and (piece := stream.read(2**20)):
-                            progress.advance(len(piece))
+                verify_records(archive, share)
         except (zipfile.BadZipFile, zlib.error, EOFError, OSError, RuntimeError, ValueError) as error:
             raise damaged(self._location, str(error) or "it ends too soon") from error
 

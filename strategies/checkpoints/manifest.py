@@ -84,10 +84,12 @@ def _not_a_checkpoint(folder: Location) -> ValueError:
         return damaged(folder, f"{MANIFEST} is missing or unreadable")
     if DATA_FOLDER.fullmatch(folder.name) and UNSHARDED in names:
         what = f"is one part of a checkpoint. Give {folder.parent}"
-    elif METADATA in names or any(name.endswith(".distcp") for name in names):
+    elif METADATA not in names and any(name.endswith(".distcp") for name in names):
+        return damaged(folder, f"it has the files of torch.distributed.checkpoint, but not their index, {METADATA}")
+    elif METADATA in names:
         what = (
             "was saved by torch.distributed.checkpoint, as TorchRec's and FSDP's checkpoints are, and not by "
-            "rec_sharded. Read it into the model's state_dict() with torch.distributed.checkpoint.load"
+            "rec_sharded. Only a Trainer with that strategy reads it, as ckpt_path"
         )
     elif ".snapshot_metadata" in names:
         what = "was saved by TorchSnapshot, and not by rec_sharded. Read it into the model with Snapshot.restore"

@@ -49,9 +49,8 @@ def shard_state_dict(optimizer: Optimizer, tables: Sequence[ShardedTable]) -> No
         keys, state = [key for group in saved["param_groups"] for key in group["params"]], dict(saved["state"])
         for key, parameter in zip(keys, _parameters(optimizer), strict=False):
             if (table := sharded.get(id(parameter))) and key in state:
-                own = {name: _block_of(table, value) for name, value in state[key].items() if _is_per_row(value)}
-                blocks.extend((parameter, name, block) for name, block in own.items())
-                state[key] = {**state[key], **own}
+                state[key] = own_blocks(table, state[key])
+                blocks.extend((parameter, name, block) for name, block in state[key].items() if _is_per_row(block))
         return {**saved, "state": state}
 
     def undo_casts(optimizer: Optimizer) -> None:
@@ -63,6 +62,17 @@ def shard_state_dict(optimizer: Optimizer, tables: Sequence[ShardedTable]) -> No
     optimizer.register_state_dict_post_hook(lambda own, saved: describe_state(saved, own, tables), prepend=True)
     optimizer.register_load_state_dict_pre_hook(take_blocks)
     optimizer.register_load_state_dict_post_hook(undo_casts, prepend=True)
+
+
+def own_blocks(table: ShardedTable, entry: Mapping[str, Any]) -> dict[str, Any]:
+    return {name: _block_of(table, value) if _is_per_row(value) else value for name, value in entry.items()}
+
+
+def described(table: ShardedTable, entry: Mapping[str, Any]) -> dict[str, Any]:
+    return {
+        name: table.describe(value, name) if _is_per_row(value) and not isinstance(value, SpreadTensor) else value
+        for name, value in entry.items()
+    }
 
 
 def _block_of(table: ShardedTable, state: Tensor) -> Tensor:
@@ -80,11 +90,7 @@ def describe_state(saved: dict[str, Any], optimizer: Optimizer, tables: Sequence
     state = dict(saved["state"])
     for index, parameter in enumerate(_parameters(optimizer)):
         if id(parameter) in sharded and index in state:
-            describe = sharded[id(parameter)].describe
-            state[index] = {
-                name: describe(value, name) if _is_per_row(value) and not isinstance(value, SpreadTensor) else value
-                for name, value in state[index].items()
-            }
+            state[index] = described(sharded[id(parameter)], state[index])
     return {**saved, "state": state}
 
 
@@ -122,7 +128,7 @@ def load_state(
 ) -> None:
     """The fused tables' state is read in place. torch would copy it whole, and cast it."""
     if "param_groups" not in saved:
-        # TorchRec's KeyedOptimizer, which matches by name itself. Its tables are never fused.
+        # A KeyedOptimizer of the user's own, which matches by name itself. Its tables are never fused.
         optimizer.load_state_dict(tree_map_only(Tensor, Tensor.clone, dict(saved)))
         return
     keys = _match(saved, saved_names, names)

@@ -26,32 +26,48 @@ from lightning_rec.strategies.checkpoints.location import Location
 from lightning_rec.strategies.checkpoints.manifest import BUFFER_BYTES, METADATA, Digest
 from lightning_rec.strategies.checkpoints.stored import StoredTensor
 
+Place = Any
+"""Where a piece lies: its ``relative_path``, ``offset`` and ``length``."""
 
-class _PiecewiseSave(dcp.DefaultSavePlanner):
-    """torch copies and reads each item whole, so a shard is cut into items that fit the buffer."""
 
-    def __init__(self, tensors: Mapping[str, SpreadTensor]) -> None:
+class PiecewiseSave(dcp.DefaultSavePlanner):
+    """torch copies and reads each item whole, so this rank's part of a tensor is cut into items that fit the buffer."""
+
+    def __init__(self, tensors: Mapping[str, Tensor], pickles: Mapping[str, bytes] | None = None) -> None:
         super().__init__(flatten_state_dict=False, flatten_sharded_tensors=False)
-        self._items: list[dcp.WriteItem] = []
-        self._pieces: dict[MetadataIndex, Tensor] = {}
+        self._pieces: dict[MetadataIndex, Tensor | io.BytesIO] = {
+            MetadataIndex(key): io.BytesIO(content) for key, content in (pickles or {}).items()
+        }
+        self._items = [dcp.WriteItem(index, WriteItemType.BYTE_IO) for index in self._pieces]
         # The writer holds on to the last piece of every tensor, so they share the buffer.
         piece_bytes = max(BUFFER_BYTES // max(len(tensors), 1), 2**20)
         for key, tensor in tensors.items():
-            if tensor.shard.rows:
-                local, row = tensor.local, tensor.shard.first_row
-                for piece in local.detach().split(max(piece_bytes // local[:1].nbytes, 1)):
-                    chunk = ChunkStorageMetadata(torch.Size([row, tensor.shard.first_column]), piece.shape)
-                    index = MetadataIndex(key, chunk.offsets)
-                    data = TensorWriteData(chunk, TensorProperties(piece.dtype), tensor.size())
-                    self._items.append(dcp.WriteItem(index, WriteItemType.SHARD, tensor_data=data))
-                    self._pieces[index] = piece
-                    row += len(piece)
+            for corner, piece in _pieces_of(tensor, piece_bytes):
+                chunk = ChunkStorageMetadata(torch.Size(corner), piece.shape)
+                index = MetadataIndex(key, chunk.offsets)
+                data = TensorWriteData(chunk, TensorProperties(piece.dtype), tensor.size())
+                self._items.append(dcp.WriteItem(index, WriteItemType.SHARD, tensor_data=data))
+                self._pieces[index] = piece
 
     def create_local_plan(self) -> dcp.SavePlan:
         return dcp.SavePlan(self._items)
 
-    def resolve_data(self, write_item: dcp.WriteItem) -> Tensor:
-        return self._pieces[write_item.index]
+    def resolve_data(self, write_item: dcp.WriteItem) -> Tensor | io.BytesIO:
+        piece = self._pieces[write_item.index]
+        return piece.clone() if isinstance(piece, StoredTensor) else piece
+
+
+def _pieces_of(tensor: Tensor, size: int) -> Iterator[tuple[list[int], Tensor]]:
+    if isinstance(tensor, SpreadTensor):
+        local, (first, *rest) = tensor.local.detach(), [tensor.shard.first_row, tensor.shard.first_column]
+    elif tensor.dim() and tensor.numel():
+        local, (first, *rest) = tensor.detach(), [0] * tensor.dim()
+    else:
+        yield [0] * tensor.dim(), tensor
+        return
+    rows = max(size // max(local[:1].nbytes, 1), 1)
+    for row in range(0, len(local), rows):
+        yield [first + row, *rest], local[row : row + rows]
 
 
 class _Checksummed(progress.Writer):
@@ -112,7 +128,7 @@ class _Writer(dcp.FileSystemWriter):
 def write(tensors: Mapping[str, SpreadTensor], folder: DataFolder, group: dist.ProcessGroup | None) -> None:
     """Collective, and so is its failure."""
     try:
-        dcp.save({}, storage_writer=_Writer(folder), planner=_PiecewiseSave(tensors), process_group=group)
+        dcp.save({}, storage_writer=_Writer(folder), planner=PiecewiseSave(tensors), process_group=group)
     except dcp.CheckpointException as failure:
         rank, (error, _) = min(failure.failures.items())
         raise OSError(f"rank {rank} could not write its shards ({error})") from failure
@@ -123,11 +139,14 @@ class _MetadataUnpickler(pickle.Unpickler):
 
     _ALLOWED = frozenset(
         [("torch", "Size"), ("torch.serialization", "_get_layout")]
+        + [(module, "PosixPath") for module in ("pathlib", "pathlib._local")]
         + [("torch", name) for name, value in vars(torch).items() if isinstance(value, torch.dtype)]
         + [("torch.distributed.checkpoint.filesystem", "_StorageInfo")]
         + [
             ("torch.distributed.checkpoint.metadata", name)
             for name in (
+                "BytesStorageMetadata",
+                "StorageMeta",
                 "ChunkStorageMetadata",
                 "Metadata",
                 "MetadataIndex",
@@ -150,8 +169,9 @@ class Reader:
     def __init__(self, metadata: bytes, read: Callable[[str, int, int], bytes]) -> None:
         """``read`` takes a file's name, an offset and a length. One call a piece suits an object store."""
         index: dcp.Metadata = _MetadataUnpickler(io.BytesIO(metadata)).load()
-        self._places, self._read = index.storage_data, read
-        self.files = {place.relative_path for place in self._places.values()}
+        self.places, self._read = index.storage_data, read
+        self.files = {place.relative_path for place in self.places.values()}
+        self.others = [key for key, e in index.state_dict_metadata.items() if isinstance(e, dcp.BytesStorageMetadata)]
         self.tensors = {
             key: entry
             for key, entry in index.state_dict_metadata.items()
@@ -166,7 +186,7 @@ class Reader:
                 self._read_piece(item.storage_index, item.storage_offsets, wanted)
 
     def _read_piece(self, index: MetadataIndex, offsets: torch.Size, wanted: Tensor) -> None:
-        place = self._places[index]
+        place = self.places[index]
         if place.length > 2 * BUFFER_BYTES:
             # TorchRec saves a whole shard as one piece.
             archive = Archive(partial(self._read, place.relative_path), place.offset, place.length)

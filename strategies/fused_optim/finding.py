@@ -11,6 +11,11 @@ from torch.optim import Optimizer
 from lightning_rec.optim.split import JoinedOptimizer, parts_of
 
 _FEW = 256
+_FBGEMM_RULES: dict[str, tuple[type[Optimizer], dict[str, float]]] = {
+    "SGD": (torch.optim.SGD, {}),
+    "Adagrad": (torch.optim.Adagrad, {"eps": 1e-8}),
+    "Adam": (torch.optim.AdamW, {"weight_decay": 0.0}),
+}
 
 
 def held_optimizers(model: nn.Module) -> list[Optimizer]:
@@ -59,12 +64,13 @@ def _remove_hooks(parameter: Tensor) -> None:
 def _build(kind: type[Optimizer], options: dict[str, Any], parameters: list[Tensor]) -> Optimizer:
     if not kind.__module__.startswith("torchrec."):
         return kind(parameters, **options)
-    given = f"apply_optimizer_in_backward got torchrec.optim.{kind.__name__}"
-    # These classes only name a rule of FBGEMM's, and have no step.
+    given, options = f"apply_optimizer_in_backward got torchrec.optim.{kind.__name__}", _in_torchs_terms(kind, options)
+    # These classes only name a rule of FBGEMM's, and have no step and no defaults.
     if kind.__module__ == "torchrec.optim.optimizers":
-        if kind.__name__ not in ("SGD", "Adagrad", "Adam"):
+        if kind.__name__ not in _FBGEMM_RULES:
             raise TypeError(f"{given}, which only TorchRec's own sharding can run. Use an optimizer of torch.optim.")
-        kind = getattr(torch.optim, kind.__name__)
+        kind, defaults = _FBGEMM_RULES[kind.__name__]
+        options = {"lr": 0.01, **defaults, **options}
     # TorchRec's classes take any option, for FBGEMM's kernel.
     known = [name for name, p in inspect.signature(kind).parameters.items() if p.kind is not p.VAR_KEYWORD][1:]
     if unknown := [name for name in options if name not in known]:
@@ -73,6 +79,18 @@ def _build(kind: type[Optimizer], options: dict[str, Any], parameters: list[Tens
             f"its options are {', '.join(known)}. To clip gradients, use the Trainer's gradient_clip_val."
         )
     return kind(parameters, **options)
+
+
+def _in_torchs_terms(kind: type[Optimizer], options: dict[str, Any]) -> dict[str, Any]:
+    """Those of FBGEMM's options that torch has another name for, or that ask for what happens anyway."""
+    anyway: dict[str, object] = {"stochastic_rounding": True, "gradient_clipping": False}
+    anyway |= {"weight_decay_mode": "L2"} if kind.__name__ == "RowWiseAdagrad" else {}
+    options = {name: v for name, v in options.items() if name not in anyway or getattr(v, "name", v) != anyway[name]}
+    if "learning_rate" in options:
+        options.setdefault("lr", options.pop("learning_rate"))
+    if kind.__name__ == "Adam" and "betas" not in options:
+        options["betas"] = options.pop("beta1", 0.9), options.pop("beta2", 0.999)
+    return options
 
 
 def with_in_backward_optimizers(model: nn.Module, optimizers: list[Optimizer]) -> list[Optimizer]:

@@ -121,7 +121,7 @@ class FusedUpdates:
 
     def _hook(self, optimizer: Optimizer) -> None:
         parts = list(parts_of([optimizer]))
-        # Some wrappers, such as TorchRec's, cannot take hooks.
+        # Some wrappers cannot take hooks.
         wanted = [part for part in parts if has_fused_form(part) or any(uses([part], self._tables))]
         for part in (part for part in wanted if part not in self._hooked):
             self._handles.append(part.register_step_pre_hook(torch.compiler.disable(self._before_step)))

@@ -255,3 +255,16 @@ def test_a_run_on_the_cpu_is_eager():
     capture = CaptureStep()
     assert_same(train(Pooled(), batches(8), capture), train(Pooled(), batches(8)), tolerance=0)
     assert (capture.replays, capture.cause) == (0, "this run is not on a GPU")
+
+
+@pytest.mark.parametrize("warms_up", [False, True])
+def test_torchrecs_wrappers_keep_their_numbers(gpu, warms_up):
+    from torchrec import optim
+
+    def configure(model):
+        keyed = optim.KeyedOptimizerWrapper(dict(model.named_parameters()), lambda p: torch.optim.Adagrad(p, eps=1e-3))
+        return optim.WarmupOptimizer(keyed, [optim.WarmupStage(max_iters=20, value=0.1)]) if warms_up else keyed
+
+    expected = train(Pooled(configure), batches(12), strategy="auto")
+    assert_same(train(Pooled(configure), batches(12), gpu, CaptureStep()), expected)
+    assert ("graph" in {name for _, name in gpu.launches}) != warms_up

@@ -82,6 +82,24 @@ def test_the_profiler_leaves_a_collection_sharded_and_fused(tmp_path):
     assert_same(actual, expected[0], tolerance=0)
 
 
+@pytest.mark.parametrize("profiler", ["simple", "advanced", "pytorch"])
+def test_each_part_of_a_step_has_a_range_and_the_plan_gives_each_ranks_memory(profiler, tmp_path):
+    def train():
+        sharding = {"*": "table_wise"} if profiler == "simple" else {"*": "row_wise"}
+        trainer = make_trainer(2, strategy={"sharding": sharding}, profiler=profiler, default_root_dir=tmp_path)
+        summaries, summary = [], trainer.profiler.summary
+        trainer.profiler.summary = lambda: (summaries.append(summary()), summaries[-1])[1]
+        trainer.fit(Toy(), make_batches(this_rank(), steps=6))
+        events = getattr(trainer.profiler, "function_events", None) or []
+        return " ".join([*summaries, *(event.name for event in events)]), trainer.strategy._shown_plan
+
+    report, plan = ranks.run(train)[0]
+    for part in ("input dist", "lookup", "output dist", "update"):
+        assert f"rec_sharded: {part}" in report
+    # The first rank has the odd rows. With Adagrad's sums, a number takes 8 bytes.
+    assert profiler == "simple" or "Memory of tables, by rank: 0: 7.4 KiB, 1: 7.1 KiB" in plan
+
+
 def test_post_local_sgd_averages_the_dense_layers_and_no_shard():
     def train():
         state = PostLocalSGDState(None, None, start_localSGD_iter=2, post_local_gradient_allreduce=False)

@@ -13,7 +13,6 @@ from contextlib import closing
 
 import pytest
 import torch
-import torch.distributed.checkpoint as dcp
 
 from lightning_rec.strategies import consolidate
 from lightning_rec.strategies.checkpoints import atomic
@@ -147,12 +146,9 @@ def test_damage_that_one_rank_finds_stops_all_before_a_weight_changes(copied):
 
 
 def test_a_folder_that_is_no_checkpoint_is_called_what_it_is(copied, tmp_path):
-    with pytest.warns(UserWarning, match="single process"):
-        dcp.save({"model": Toy().state_dict()}, checkpoint_id=tmp_path / "torchrec", no_dist=True)
     (tmp_path / "app").mkdir()
     (tmp_path / "app/manifest.json").write_text('{"name": "app", "format": "zip"}')
     kinds = {
-        tmp_path / "torchrec": "saved by torch.distributed.checkpoint",
         tmp_path / "app": "no manifest.json of rec_sharded's",
         tmp_path: f"folder of checkpoints. Give one of them, such as {copied}",
         next(copied.glob("data-*")): f"one part of a checkpoint. Give {copied}",

@@ -7,7 +7,6 @@ import pytest
 import torch
 from lightning.pytorch.callbacks import LambdaCallback, ModelCheckpoint
 from torchrec import DataType
-from torchrec.optim import KeyedOptimizerWrapper
 
 from lightning_rec.optim import SplitOptimizer
 from lightning_rec.strategies import consolidate
@@ -110,16 +109,6 @@ def test_sgd_resumes_with_momentum_that_was_switched_just_before_the_save(tmp_pa
         saver = ModelCheckpoint(tmp_path, "{step}", every_n_train_steps=5, save_top_k=-1)
         straight = train(Toy(sgd), 2, "row_wise", callbacks=[switcher, saver], enable_checkpointing=True)
         return straight, train(Toy(sgd, seed=1), 2, "column_wise", tmp_path / "step=5.ckpt", callbacks=[switcher])
-
-    assert_same(*run(straight_and_resumed)[0])
-
-
-def test_torchrecs_keyed_optimizer_resumes(tmp_path):
-    def keyed(model):
-        return KeyedOptimizerWrapper(dict(model.named_parameters()), partial(torch.optim.Adagrad, lr=0.05, eps=1e-3))
-
-    def straight_and_resumed():
-        return train(Toy(keyed), 2, save_in=tmp_path), train(Toy(keyed, seed=1), 2, resume=tmp_path / "step=5.ckpt")
 
     assert_same(*run(straight_and_resumed)[0])
 

@@ -141,7 +141,7 @@ def test_momentum_reaches_every_row_of_a_sparse_module_as_in_torch():
     ("kind", "options", "message"),
     [
         (torchrec.optim.RowWiseAdagrad, {"max_gradient": 1e-5}, "RowWiseAdagrad with max_gradient, which only"),
-        (torchrec.optim.Adam, {"beta1": 0.5}, "Adam with beta1.* its options are lr, betas"),
+        (torchrec.optim.Adam, {"gradient_clipping": True}, "Adam with gradient_clipping.* its options are lr, betas"),
         (torchrec.optim.LAMB, {}, r"LAMB, which only .* Use an optimizer of torch\.optim"),
     ],
 )
@@ -150,16 +150,6 @@ def test_what_only_torchrecs_kernel_would_follow_is_refused_by_name(kind, option
     apply_optimizer_in_backward(kind, model.bags.parameters(), {"lr": 0.1, **options})
     with pytest.raises(TypeError, match=message):
         fit(lambda: model)
-
-
-def test_torchrecs_warmup_optimizer_trains_as_under_the_auto_strategy():
-    def configure(model):
-        stage = torchrec.optim.WarmupStage(torchrec.optim.WarmupPolicy.LINEAR, max_iters=4, value=0.1)
-        keyed = torchrec.optim.KeyedOptimizerWrapper(dict(model.named_parameters()), ADAGRAD)
-        return torchrec.optim.WarmupOptimizer(keyed, [stage], lr=0.1)
-
-    with pytest.warns(UserWarning, match="WarmupOptimizer has no fused form"):
-        check(partial(Toy, configure), 1, fit(partial(Toy, configure), strategy="auto", batches=SIX))
 
 
 @pytest.mark.parametrize("world", [1, 2])
