@@ -18,6 +18,8 @@ from lightning_rec.callbacks._capture.stages import Stages
 from lightning_rec.callbacks._patching import Around
 from lightning_rec.callbacks.baseline_comparison import BaselineComparison
 from lightning_rec.callbacks.compile_model import CompileModel
+from lightning_rec.optim.split import layers_of
+from lightning_rec.optim.wrappers import is_warmup
 from lightning_rec.strategies import RecShardedStrategy
 
 
@@ -91,6 +93,9 @@ def _obstacle(trainer: Trainer, model: LightningModule) -> str | None:
         ),
         "a loss scaler decides each step on the host. bf16-mixed needs none": getattr(
             trainer.precision_plugin, "scaler", None
+        ),
+        "TorchRec's WarmupOptimizer sets the rate within the step. A scheduler can be captured": any(
+            map(is_warmup, layers_of(trainer.optimizers))
         ),
         "BaselineComparison examines eager steps": any(
             isinstance(callback, BaselineComparison) for callback in vars(trainer)["callbacks"]
