@@ -75,14 +75,18 @@ class Pinned(Storage):
 class Disk(Storage):
     """Mapped files, whose hot pages the system caches. They have no names, so they go when the process does.
 
+    Large pages are quicker to reach, but changing one row has the system write a whole page. That is harmless only
+    while all changes may wait in the cache.
+
     Args:
-        sharers: How many processes on this host keep as much on disk as this one.
+        scattered: The bytes on this host, in these files and in others, that are changed a row at a time.
     """
 
     name = "disk"
 
-    def __init__(self, folder: Path, sharers: int = 1) -> None:
-        self.folder, self._sharers, self.was_passed_over = folder.expanduser().absolute(), sharers, False
+    def __init__(self, folder: Path, scattered: int = 0) -> None:
+        self.folder, self.was_passed_over = folder.expanduser().absolute(), False
+        self._needs_small_pages = scattered > _bytes_that_may_wait()
         self._reserved: dict[int, list[Tensor]] = defaultdict(list)
         self.matrices = WeakKeyDictionary[UntypedStorage, int]()
         """Those that are in use, each with the bytes of a row."""
@@ -105,15 +109,11 @@ class Disk(Storage):
         self._reserved[size] += [self._map(size)] if size else []
 
     def before_scattered_writes(self) -> None:
-        """A pass in order leaves the cache in large blocks, and changing one row has the system write a whole block.
-
-        That is harmless while all changes may wait in the cache. Past that, the rows must come back a page at a time.
-        """
-        if self.was_passed_over:
-            self.was_passed_over, files = False, _files()
-            if self._sharers * sum(memory.nbytes() for memory, _ in files) > _bytes_that_may_wait():
-                for memory in (memory for memory, owner in files if owner is self):
-                    host.page_out(memory.data_ptr(), memory.nbytes())
+        """A pass in order leaves large pages in the cache. Dropped, they come back small."""
+        if self.was_passed_over and self._needs_small_pages:
+            self.was_passed_over = False
+            for memory in (memory for memory, owner in _files() if owner is self):
+                host.page_out(memory.data_ptr(), memory.nbytes())
 
     def _own(self, tensor: Tensor) -> Tensor:
         _owners[tensor.untyped_storage()] = self
@@ -131,12 +131,15 @@ class Disk(Storage):
                 # Without the space reserved, a full disk would end the process with SIGBUS.
                 os.posix_fallocate(file.fileno(), 0, size)
                 path = f"/proc/self/fd/{file.fileno()}"
-                return torch.from_file(path, shared=True, size=size, dtype=torch.uint8, device="cpu")
+                mapped = torch.from_file(path, shared=True, size=size, dtype=torch.uint8, device="cpu")
         except OSError as error:
             raise type(error)(
                 f"Could not reserve {format_bytes(size)} for a table in {self.folder}: {error.strerror or error}. "
                 "Make room there, or give another folder"
             ) from error
+        if not self._needs_small_pages:
+            host.madvise(mapped.data_ptr(), size, mmap.MADV_HUGEPAGE)
+        return mapped
 
 
 def _files() -> list[tuple[UntypedStorage, Disk]]:

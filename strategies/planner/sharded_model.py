@@ -113,10 +113,11 @@ class ShardedModel:
             if not steps_taken(optimizer.state.get(table.parameter, {})):
                 optimizer.state.pop(table.parameter, None)
         kernels = Kernels(self.ranks, {table: entry.kernel for table, entry in self._plan.items() if entry.kernel})
+        on_disk = spilling.bytes_on_disk(self._plan.values(), self.ranks)
         with ExitStack() as filled_at_the_end:
             for table in reversed(fused):
                 entry = self._plan[table]
-                storage = spilling.storage_for(entry, self._storage_dir or root_dir, self.ranks.per_node)
+                storage = spilling.storage_for(entry, self._storage_dir or root_dir, on_disk)
                 placing = table.placing(entry.placement, self.ranks, self._seed, kernels.allocate, storage)
                 filled_at_the_end.enter_context(placing)
             self.dispatcher = Dispatcher(self.tables, kernels, Gradients(fused, self.ranks, kernels.native))

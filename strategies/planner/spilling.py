@@ -9,18 +9,26 @@ from torch import Tensor
 from torch.optim import Optimizer
 from torch.overrides import TorchFunctionMode
 
+from lightning_rec._common.ranks import Ranks
 from lightning_rec.strategies.planner.choices import PlanEntry
 from lightning_rec.strategies.tables.table import ShardedTable
 from lightning_rec.tbe.spec import Rule
 from lightning_rec.tbe.storage import DEVICE, Disk, Pinned, Storage, on_host, storage_of
 
 
-def storage_for(entry: PlanEntry, folder: str | Path, sharers: int) -> Storage:
+def bytes_on_disk(entries: Iterable[PlanEntry], ranks: Ranks) -> int:
+    """On this rank's host."""
+    node = ranks.rank // ranks.per_node
+    shards = ((need, shard) for need, placement, *_ in entries if need.storage == "disk" for shard in placement.shards)
+    return sum(need.bytes_in(shard) for need, shard in shards if shard.rank // ranks.per_node == node)
+
+
+def storage_for(entry: PlanEntry, folder: str | Path, on_disk: int) -> Storage:
     if entry.need.storage != "disk":
         return Pinned() if entry.need.storage == "host" else DEVICE
     if "://" in str(folder):
         raise ValueError(f"Tables on disk need a folder on this machine, and not {folder}. Give `storage_dir`.")
-    return Disk(Path(folder), sharers)
+    return Disk(Path(folder), on_disk)
 
 
 def reserve_for_first_step(entry: PlanEntry) -> None:
