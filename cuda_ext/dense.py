@@ -8,8 +8,8 @@ from torch import Tensor
 
 from lightning_rec._common import devices
 from lightning_rec._common.descriptors import STATES
-from lightning_rec.cuda_ext import driver
 from lightning_rec.cuda_ext.geometry import ELEMENTS_PER_BLOCK, ceil_div, dense_program
+from lightning_rec.cuda_ext.runtime import driver
 
 
 def step_dense(tensors: Sequence[Tensor], rows: Sequence[int], rule: int, scalars: Tensor, status: Tensor) -> None:

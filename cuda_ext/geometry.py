@@ -14,9 +14,9 @@ from typing import NamedTuple
 import torch
 
 from lightning_rec._common.descriptors import ROW_WISE_ADAGRAD, STATES
-from lightning_rec.cuda_ext.compiler import Program
+from lightning_rec.cuda_ext.runtime.compiler import Program
+from lightning_rec.cuda_ext.runtime.driver import THREADS
 
-THREADS = 256
 KEYS_PER_BLOCK = ELEMENTS_PER_BLOCK = 4 * THREADS
 MAX_IDS = 2**31 - 2**16
 """Kernels count a call's ids and bags in 32 bits, with room for the last block to overshoot."""

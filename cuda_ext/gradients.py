@@ -13,8 +13,8 @@ from torch import Tensor
 
 from lightning_rec._common import devices
 from lightning_rec._common.descriptors import Inputs, Sources, Tables, columns_read
-from lightning_rec.cuda_ext import driver
-from lightning_rec.cuda_ext.geometry import THREADS, RowShape, Task, ceil_div, keys_program, row_shape, update_program
+from lightning_rec.cuda_ext.geometry import RowShape, Task, ceil_div, keys_program, row_shape, update_program
+from lightning_rec.cuda_ext.runtime import driver
 from lightning_rec.cuda_ext.sorting import first_keys_of, sort, spans
 from lightning_rec.cuda_ext.tables import OfWidth, of_width, tasks_of
 
@@ -118,7 +118,7 @@ class _RowSums:
                 0 if squares is None else squares.shape[1],
             )
             grid = ceil_div(chunks, shape.groups), shape.slices
-            first = {"mark_rows": (ceil_div(self.count, THREADS), 1)} if marks and task is Task.STEP else {}
+            first = {"mark_rows": (ceil_div(self.count, driver.THREADS), 1)} if marks and task is Task.STEP else {}
             driver.launch(self.device, program, {**first, "sum_chunks": grid, "join_chunks": grid}, *fields)
 
 

@@ -11,8 +11,8 @@ from torch import Tensor
 
 from lightning_rec._common import devices
 from lightning_rec._common.descriptors import MEAN, UNPOOLED, Inputs, Sources, Tables, address, columns_read
-from lightning_rec.cuda_ext import driver
-from lightning_rec.cuda_ext.geometry import THREADS, RowShape, ceil_div, check_count, forward_program, row_shape
+from lightning_rec.cuda_ext.geometry import RowShape, ceil_div, check_count, forward_program, row_shape
+from lightning_rec.cuda_ext.runtime import driver
 from lightning_rec.cuda_ext.staging import Stage
 
 _FEATURE = struct.Struct("6q")
@@ -57,7 +57,9 @@ def forward(
         copies = stage.copy(shape) if stage and staged else ()
         program, per_block = forward_program(shape, short_bags, inputs.weights is not None, bool(copies))
         own, per_feature = len(described) // _FEATURE.size, ceil_div(batch, per_block)
-        blocks = own * per_feature if pooled else max(ceil_div(id_count, per_block), ceil_div(bag_count, THREADS))
+        blocks = (
+            own * per_feature if pooled else max(ceil_div(id_count, per_block), ceil_div(bag_count, driver.THREADS))
+        )
         descriptors = devices.constant(described, device)
         driver.launch(
             device,

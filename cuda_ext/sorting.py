@@ -11,8 +11,8 @@ from torch import Tensor
 
 from lightning_rec._common import devices
 from lightning_rec._common.descriptors import UNPOOLED, Inputs, Sources, Tables
-from lightning_rec.cuda_ext import driver
 from lightning_rec.cuda_ext.geometry import KEYS_PER_BLOCK, ceil_div, check_count, keys_program, sort_passes
+from lightning_rec.cuda_ext.runtime import driver
 
 
 class Span(NamedTuple):

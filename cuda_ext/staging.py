@@ -8,8 +8,8 @@ from torch import Tensor
 
 from lightning_rec._common import devices
 from lightning_rec._common.descriptors import UNPOOLED, Inputs, Sources, Tables
-from lightning_rec.cuda_ext import driver
 from lightning_rec.cuda_ext.geometry import RowShape, ceil_div, stage_program
+from lightning_rec.cuda_ext.runtime import driver
 from lightning_rec.cuda_ext.sorting import first_keys_of, sort
 
 _SOURCE = struct.Struct("3q")

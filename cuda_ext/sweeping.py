@@ -8,8 +8,8 @@ from torch import Tensor
 
 from lightning_rec._common import devices
 from lightning_rec._common.descriptors import Tables
-from lightning_rec.cuda_ext import driver
 from lightning_rec.cuda_ext.geometry import ceil_div, row_shape, sweep_program, sweep_tile
+from lightning_rec.cuda_ext.runtime import driver
 from lightning_rec.cuda_ext.tables import OfWidth, of_width, tasks_of
 
 

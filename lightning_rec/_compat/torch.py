@@ -26,7 +26,9 @@ def tensors_on(storage: torch.UntypedStorage) -> int:
 
 def offset_in_archive(tensor: Tensor) -> int:
     """Where the storage of a tensor that ``torch.load`` has put on the meta device starts in its file."""
-    return int(vars(tensor.untyped_storage())["_checkpoint_offset"])
+    offset = tensor.untyped_storage()._checkpoint_offset
+    assert offset is not None
+    return offset
 
 
 def backward_pass() -> int:

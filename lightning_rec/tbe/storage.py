@@ -54,7 +54,7 @@ class Pinned(Storage):
         if not (size := math.prod(shape) * dtype.itemsize):
             return super().allocate(shape, dtype, device)
         # torch's own pinned memory is rounded up to a power of two, and never given back.
-        pages = import_module("lightning_rec.cuda_ext.pinning").pinned_bytes(size, device)
+        pages = import_module("lightning_rec.cuda_ext.runtime.pinning").pinned_bytes(size, device)
         _owners[pages.untyped_storage()] = self
         return self._show(pages, device).view(dtype).view(shape)
 
@@ -67,7 +67,7 @@ class Pinned(Storage):
         return _like(tensor, self._show(pages, device))
 
     def _show(self, pages: Tensor, device: torch.device) -> Tensor:
-        shown: Tensor = import_module("lightning_rec.cuda_ext.pinning").seen_from(device, pages)
+        shown: Tensor = import_module("lightning_rec.cuda_ext.runtime.pinning").seen_from(device, pages)
         _owners[shown.untyped_storage()], _on_host[shown.untyped_storage()] = self, pages
         return shown
 

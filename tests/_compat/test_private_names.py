@@ -32,7 +32,6 @@ USED_BY = {
     "_val_check_time_interval": "lightning.pytorch.loops.training_epoch_loop",
     "_apply": "torch.nn:Module.to",
     "_backward_hooks": "torch:Tensor.register_hook",
-    "_checkpoint_offset": "torch.serialization",
     "_compiled_call_impl": "torch.nn:Module._wrapped_call_impl",
     "_ddp_params_and_buffers_to_ignore": "torch.nn.parallel.distributed lightning.pytorch.overrides.distributed",
     "_dynamo_source": "torch._functorch._aot_autograd.frontend_utils",
@@ -72,6 +71,7 @@ RELIED_ON = {
     f"{SHARDING}.twrw_sharding:TwRwPooledEmbeddingDist": ["self._intra_dist is None"],
     "torchrec.distributed.comm": ["_INTRA_PG is None", "_CROSS_PG is None", "'LOCAL_WORLD_SIZE'"],
     "torch.distributed.optim.apply_optimizer_in_backward": ["param._optimizer_classes.append(optimizer_class)"],
+    "torch.serialization": ["storage._checkpoint_offset ="],
     "torchrec:EmbeddingBagCollection": ["return self._device"],
     "torchrec:EmbeddingCollection": ["return self._device"],
     "lightning.pytorch.loops:_TrainingEpochLoop.advance": [

@@ -11,7 +11,7 @@ from pathlib import Path
 import torch
 
 from lightning_rec import cuda_ext
-from lightning_rec.cuda_ext import compiler, driver
+from lightning_rec.cuda_ext.runtime import compiler, driver
 from lightning_rec.tbe.backends.early_sort import EarlySort
 from lightning_rec.tbe.backends.native import NativeKernel
 from lightning_rec.tbe.spec import Layout

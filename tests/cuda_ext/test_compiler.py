@@ -8,8 +8,9 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 import torch
 
-from lightning_rec.cuda_ext import compiler, geometry, id_map
+from lightning_rec.cuda_ext import geometry, id_map
 from lightning_rec.cuda_ext.geometry import Task
+from lightning_rec.cuda_ext.runtime import compiler
 from lightning_rec.tbe.spec import Rule
 
 KEYS = geometry.keys_program(torch.int32)

@@ -4,7 +4,8 @@ import pytest
 import torch
 
 from lightning_rec.callbacks import CaptureStep
-from lightning_rec.cuda_ext import pinning, staging
+from lightning_rec.cuda_ext import staging
+from lightning_rec.cuda_ext.runtime import pinning
 from lightning_rec.tbe.storage import Pinned, storage_of
 from tests.cuda_ext.models import Plain, Pooled, Sequences, batches, train
 from tests.support.toy import Loader, assert_same, make_trainer, weights

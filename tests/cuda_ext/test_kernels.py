@@ -10,8 +10,8 @@ import torch
 
 from lightning_rec import cuda_ext
 from lightning_rec._common.descriptors import Inputs, TableRecord, Tables, fingerprint, sources_of, tables_of
-from lightning_rec.cuda_ext import compiler
 from lightning_rec.cuda_ext.geometry import sweep_tile
+from lightning_rec.cuda_ext.runtime import compiler
 from lightning_rec.cuda_ext.sorting import sort_pairs
 from lightning_rec.tbe import scalars
 from lightning_rec.tbe.backends.native import NativeKernel

@@ -11,7 +11,8 @@ import torch
 from lightning.pytorch.plugins import MixedPrecision
 
 from lightning_rec._compat.fbgemm import missing_cuda_kernels
-from lightning_rec.cuda_ext import driver, jagged
+from lightning_rec.cuda_ext import jagged
+from lightning_rec.cuda_ext.runtime import driver
 from lightning_rec.optim import RowWiseAdagrad
 from tests.strategies.fused_optim import test_exact_updates as exact
 from tests.support import ranks

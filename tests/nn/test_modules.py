@@ -11,7 +11,7 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 from lightning_rec._common import devices
-from lightning_rec.cuda_ext import driver
+from lightning_rec.cuda_ext.runtime import driver
 from lightning_rec.nn import DynamicEmbedding, DynamicEmbeddingBag
 from lightning_rec.retrieval import softmax_loss, top_k
 from tests.nn.dictionary import AWKWARD

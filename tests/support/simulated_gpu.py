@@ -18,7 +18,8 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 
 from lightning_rec._common import devices
 from lightning_rec.callbacks._capture import graphs, probe
-from lightning_rec.cuda_ext import driver, sorting
+from lightning_rec.cuda_ext import sorting
+from lightning_rec.cuda_ext.runtime import driver
 
 OWN_MODULES = (__name__, "tests.cuda_ext.backends")
 READS = {"_local_scalar_dense", "equal", "nonzero", "masked_select", "_unique2", "unique_consecutive", "is_nonzero"}

@@ -10,8 +10,8 @@ import torch
 from cuda.bindings import driver as cuda
 from torch import Tensor
 
-from lightning_rec.cuda_ext.compiler import checked
-from lightning_rec.cuda_ext.driver import current
+from lightning_rec.cuda_ext.runtime.compiler import checked
+from lightning_rec.cuda_ext.runtime.driver import current
 
 _FLAGS = cuda.CU_MEMHOSTREGISTER_PORTABLE | cuda.CU_MEMHOSTREGISTER_DEVICEMAP
 

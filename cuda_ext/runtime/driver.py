@@ -1,4 +1,4 @@
-"""All that touches the GPU directly: loading and launching kernels."""
+"""Loads and launches kernels."""
 
 import ctypes
 import struct
@@ -11,8 +11,10 @@ import torch
 from cuda.bindings import driver as cuda
 
 from lightning_rec._common.devices import stream_of
-from lightning_rec.cuda_ext.compiler import Program, cached_cubin, checked
-from lightning_rec.cuda_ext.geometry import THREADS
+from lightning_rec.cuda_ext.runtime.compiler import Program, cached_cubin, checked
+
+THREADS = 256
+"""In every block of every kernel."""
 
 
 def launch(device: torch.device, program: Program, grids: Mapping[str, tuple[int, int]], *fields: int) -> None:

@@ -11,7 +11,7 @@ from cuda.bindings import nvrtc
 
 from lightning_rec._common.files import replacing
 
-SOURCES = Path(__file__).parent / "csrc"
+SOURCES = Path(__file__).parents[1] / "csrc"
 _DIGEST_BYTES = hashlib.sha256().digest_size
 
 

@@ -1,0 +1,1 @@
+"""Our use of the CUDA libraries: compiling, launching, and pinning memory."""
