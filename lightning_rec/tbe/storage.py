@@ -139,7 +139,8 @@ class Disk(Storage):
             ) from error
         if not self._needs_small_pages:
             host.madvise(mapped.data_ptr(), size, mmap.MADV_HUGEPAGE)
-        return mapped
+        # torch would take its own mapping for shared memory, and hand another process the closed descriptor.
+        return torch.from_numpy(mapped.numpy())
 
 
 def _files() -> list[tuple[UntypedStorage, Disk]]:

@@ -41,7 +41,8 @@ class Import:
         self._kept = {name: value for name, value in entries.items() if name.startswith(metrics)}
         own = [name for name, value in entries.items() if isinstance(value, Tensor) and name not in self._kept]
         self._matches = found = match([*self._reader.tensors, *self._reader.others], own, renames)
-        sides = f"only the model has {listed(found.ours_left)}, and only the checkpoint {listed(found.theirs_left)}"
+        left = {"model": found.ours_left, "checkpoint": found.theirs_left}
+        sides = ", and ".join(f"only the {side} has {listed(names)}" for side, names in left.items() if names)
         if found.ours_left and model.strict_loading:
             raise ValueError(
                 f"The TorchRec checkpoint {path} does not fit: {sides}. {_REMEDY}, or set the module's strict_loading "

@@ -3,19 +3,23 @@
 import io
 import logging
 import os
+import pickle
 import re
 import resource
 import shutil
 import signal
 import threading
 from functools import partial
+from multiprocessing.reduction import ForkingPickler
 from pathlib import Path
 
 import lightning as L
 import pytest
 import torch
+from lightning.pytorch.callbacks import LambdaCallback
 from torch import nn
 from torch.optim import SGD, Adadelta, Adagrad, Adam, AdamW, RMSprop, SparseAdam
+from torch.utils._pytree import tree_leaves
 
 from lightning_rec._common import progress
 from lightning_rec._common.ranks import Ranks
@@ -109,6 +113,26 @@ def test_one_model_goes_through_fits_with_different_storages(world, tmp_path):
 
     expected = ranks.run(job, *["device"] * 3, world=world)[0]
     assert_same(ranks.run(job, "disk", "disk", "device", world=world)[0], expected, tolerance=0)
+
+
+@pytest.mark.parametrize("world", [1, 2])
+@pytest.mark.parametrize("place", ["device", "disk"])
+def test_training_goes_on_after_weights_and_state_are_sent_to_another_process(world, place, tmp_path):
+    """That moves each tensor to shared memory, and frees what it had."""
+
+    def send(trainer, model, *_):
+        if trainer.global_step == 2:
+            held = tree_leaves([model.state_dict(), trainer.optimizers[0].state_dict()["state"]])
+            sent = [getattr(tensor, "local", tensor) for tensor in held]
+            torch.testing.assert_close(pickle.loads(ForkingPickler.dumps(sent)), sent, rtol=0, atol=0)
+
+    def job(*callbacks):
+        model, strategy = toy("adamw"), stored(place, tmp_path, sharding=MIXED)
+        make_trainer(world, strategy=strategy, callbacks=[*callbacks]).fit(model, make_batches(this_rank(), steps=5))
+        return weights(model)
+
+    actual = ranks.run(lambda: job(LambdaCallback(on_train_batch_end=send)), world=world)[0]
+    assert_same(actual, ranks.run(job, world=world)[0], tolerance=0)
 
 
 class OneTable(L.LightningModule):
