@@ -9,7 +9,6 @@ from itertools import repeat
 from typing import Any
 
 import torch
-from numpy.typing import NDArray
 from torch.optim import Optimizer
 
 from lightning_rec.strategies.fused_optim.rules import STATE_NAMES, Group, fused_step, no_fused_form, only_lazy
@@ -28,8 +27,6 @@ class GroupSteps:
         self.optimizer, self.group, self.tables, self._states = optimizer, group, tables, states
         self._standing: object = None
         self._entries: list[dict[str, Any]] = []
-        self._addresses: list[int] = []
-        self._views: list[NDArray[Any]] = []
         self._swept: tuple[list[idle.IdleRows], list[Step]] = [], []
 
     def prepare(self, asked_lazy: Container[ShardedTable]) -> list[Step]:
@@ -81,12 +78,9 @@ class GroupSteps:
         if isinstance(self.optimizer, torch.optim.SparseAdam):
             for entry in self._entries:
                 entry["step"] += steps
-            return
-        # Adding through NumPy takes a tenth of the time. Its views dangle once a tensor moves, as to shared memory.
-        if (addresses := list(map(torch.Tensor.data_ptr, self._counters))) != self._addresses:
-            self._addresses, self._views = addresses, [counter.numpy() for counter in self._counters]
-        for view in self._views:
-            view[()] += steps
+        elif self._counters:
+            # A Python number would be made into a tensor anew for each counter.
+            torch._foreach_add_(self._counters, torch.ones_like(self._counters[0]), alpha=steps)
 
     def _stand(self, rule: Rule) -> tuple[object, object]:
         """What changes when anyone replaces an entry of the optimizer's state or a tensor in one, and those."""
@@ -105,7 +99,6 @@ class GroupSteps:
         self._entries = [self.optimizer.state[table.parameter] for table in self.tables]
         counters = map(dict.get, self._entries, repeat("step"))
         self._counters = [counter for counter in counters if isinstance(counter, torch.Tensor)]
-        self._addresses, self._views = [], []
         # What is held keeps its identity from being used again.
         self._standing, self._held = self._stand(rule)
 
