@@ -204,7 +204,9 @@ def test_tables_that_cannot_or_shall_not_be_fused_stay_ordinary(world):
 
 def test_the_plan_says_why_a_table_stays_ordinary():
     (plan,) = printed_plans(lambda: fit(unfusable, batches=batches, strategy={"exclude": ["skipped"]}))
-    notes = {row[0]: row[-1] for row in (re.split(r"\s{2,}", line) for line in plan.splitlines()[3:-1])}
+    *lines, total = plan.splitlines()[3:]
+    assert total == "Memory of tables, by rank: 0: 9.7 KiB"
+    notes = {row[0]: row[-1] for row in (re.split(r"\s{2,}", line) for line in lines)}
     assert notes == {
         "tied": "exact",
         "maximum": "max pooling",

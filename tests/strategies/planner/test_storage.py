@@ -236,16 +236,22 @@ def test_no_step_needs_more_of_the_disk(optimizer, tmp_path, monkeypatch):
 @pytest.mark.parametrize(("world", "sharding"), [(1, "auto"), (2, "row_wise")])
 def test_the_next_batchs_rows_are_asked_for_before_this_step_ends(world, sharding, tmp_path):
     def job():
-        asked, ask = [], read_ahead.ReadAhead._ask
+        asked, in_background, ask = [], [], read_ahead.ReadAhead._ask
+
+        def noting(self, ids, *rest):
+            ask(self, ids, *rest)
+            (in_background if "read-ahead" in threading.current_thread().name else asked).append(int(ids[0]))
 
         class Watching(OneTable):
             def on_train_batch_end(self, outputs, batch, batch_idx):
                 for thread in (t for t in threading.enumerate() if "read-ahead" in t.name):
                     thread.join()
-                asked.append(f"end of {batch_idx}")
+                # Listed only now, since they may finish before or after the step's own request.
+                asked.extend([*in_background, f"end of {batch_idx}"])
+                in_background.clear()
 
         with pytest.MonkeyPatch.context() as patch:
-            patch.setattr(read_ahead.ReadAhead, "_ask", lambda *a: (ask(*a), asked.append(int(a[1][0]))))
+            patch.setattr(read_ahead.ReadAhead, "_ask", noting)
             batches = Loader(torch.tensor([step, 50 + step]) for step in range(4))
             make_trainer(world, strategy=stored("disk", tmp_path, sharding=sharding)).fit(Watching(100), batches)
         return asked

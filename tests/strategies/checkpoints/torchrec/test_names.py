@@ -64,7 +64,8 @@ def test_what_is_left_on_either_side_is_listed_and_the_map_pairs_it(tmp_path):
     fit(theirs := Model(0, head="out"))
     state = {"model": theirs.state_dict(), "optim": theirs.trainer.optimizers[0].state_dict()}
     dcp.save(state, checkpoint_id=tmp_path, no_dist=True)
-    with pytest.raises(ValueError, match=r"only the model has 'layers.head.weight', .* has 'model.layers.out"):
+    sides = r"only the model has 'layers.head.weight', .* only the checkpoint has 'model.layers.out"
+    with pytest.raises(ValueError, match=sides):
         fit(Model(1), tmp_path)
     with pytest.raises(ValueError, match="`torchrec_names` has 'ou', which no key holds"):
         fit(Model(1), tmp_path, torchrec_names={"ou": "head"})
